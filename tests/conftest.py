@@ -1,0 +1,33 @@
+import os
+from pathlib import Path
+
+import pytest
+import torch
+from hypothesis import settings
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
+settings.load_profile("seeded")
+
+REPOSITORY = Path(__file__).resolve().parents[1]
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture(scope="session")
+def real_data():
+    """The folder of public data sets, laid out as docs/data.md describes."""
+    root = Path(os.environ.get("CONCEPTSHIFT_TEST_DATA", REPOSITORY.parent / "shared" / "data"))
+    if not root.is_dir():
+        pytest.skip("the public data sets are absent; point CONCEPTSHIFT_TEST_DATA at them")
+    return root
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_shard_cache(tmp_path_factory):
+    """Keeps what tests pack out of the user's cache."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("CONCEPTSHIFT_DATA_CACHE", str(tmp_path_factory.mktemp("shard-cache")))
+        yield
