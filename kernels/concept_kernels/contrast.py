@@ -1,0 +1,112 @@
+"""The NT-Xent op: its public function, registration and autograd formula.
+
+The loss is a scalar, so the forward call also makes the gradient and the backward call only scales it. That saves
+a native call, and leaves no collective in the backward pass.
+"""
+
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from concept_kernels import ranks, reference
+from concept_kernels.arguments import check_nt_xent
+from concept_kernels.backends import kernels_for
+from concept_kernels.tracing import needs_reference
+
+
+def nt_xent(a: Tensor, b: Tensor, temperature: float = 0.5, group: "dist.ProcessGroup | None" = None) -> Tensor:
+    """SimCLR's contrastive loss on cosine similarities, in memory linear in the batch.
+
+    Args:
+        a, b: two views, [N, d] or [G, N, d], not normalised. Each of the G batches has its own negatives.
+        temperature: divides the similarities.
+        group: takes negatives from all of these ranks, which may differ in N. Each returns the loss of the whole
+            batch, with its gradient scaled so that averaging over ranks, as DDP does, gives that of one process.
+
+    Returns:
+        The mean over all rows, in float32 (float64 for float64 input). It is 0 for an empty batch.
+    """
+    check_nt_xent(a, b, temperature)
+    group_name = None if group is None else ranks.name_if_several(group)
+    if needs_reference():
+        if group_name is not None:
+            raise NotImplementedError("nt_xent with a group supports neither export, torch.func nor forward mode")
+        return reference.nt_xent(a, b, temperature)
+    with_gradient = torch.is_grad_enabled() and (a.requires_grad or b.requires_grad)
+    return torch.ops.concept_kernels.nt_xent.default(a, b, float(temperature), with_gradient, group_name)[0]
+
+
+def _forward(
+    a: Tensor, b: Tensor, temperature: float, with_gradient: bool, group_name: str | None
+) -> tuple[Tensor, Tensor]:
+    if a.dim() == 2:
+        a, b = a.unsqueeze(0), b.unsqueeze(0)
+    if group_name is not None:
+        return _forward_on_ranks(a, b, temperature, with_gradient, ranks.named(group_name))
+    if a.numel() == 0:
+        return _of_nothing(a, with_gradient)
+    return kernels_for(a).nt_xent(a, b, temperature, 0, a.shape[1], None, with_gradient)
+
+
+def _forward_on_ranks(
+    a: Tensor, b: Tensor, temperature: float, with_gradient: bool, group: "dist.ProcessGroup"
+) -> tuple[Tensor, Tensor]:
+    counts = ranks.pair_counts(a, temperature, group)
+    if len(a) * sum(counts) == 0:
+        return _of_nothing(a, with_gradient)
+    first, count = sum(counts[: group.rank()]), a.shape[1]
+    all_a, all_b = ranks.gather(torch.cat([a, b]), counts, group).chunk(2)
+    kernels = kernels_for(all_a)
+    own_lse = kernels.negative_lse(all_a, all_b, temperature, first, count)
+    lse = ranks.gather(own_lse, [2 * pairs for pairs in counts], group)
+    loss, gradient = kernels.nt_xent(all_a, all_b, temperature, first, count, lse, with_gradient)
+    return loss, gradient.mul_(group.size())
+
+
+def _of_nothing(a: Tensor, with_gradient: bool) -> tuple[Tensor, Tensor]:
+    loss, gradient = _forward_shapes(a, a, 1.0, with_gradient, None)
+    return loss.zero_(), gradient
+
+
+def _forward_shapes(
+    a: Tensor, b: Tensor, temperature: float, with_gradient: bool, group_name: str | None
+) -> tuple[Tensor, Tensor]:
+    loss = a.new_empty((), dtype=reference.sum_dtype(a))
+    batched_shape = a.shape if a.dim() == 3 else (1, *a.shape)
+    return loss, loss.new_empty((2, *batched_shape) if with_gradient else 0)
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+    a, b, ctx.temperature, _, ctx.group_name = inputs
+    ctx.mark_non_differentiable(output[1])
+    ctx.set_materialize_grads(False)
+    ctx.save_for_backward(a, b, output[1])
+
+
+def _differentiate(ctx: Any, grad_loss: Tensor | None, _: Tensor | None) -> tuple[Tensor | None, ...]:
+    if grad_loss is None:
+        return None, None, None, None, None
+    a, b, gradient = ctx.saved_tensors
+    # Grad mode is on here only under create_graph=True, where the stored gradient would pass for a constant.
+    if torch.is_grad_enabled():
+        if ctx.group_name is not None:
+            raise NotImplementedError(
+                "nt_xent with a group has no double backward: drop create_graph=True or the group"
+            )
+        both = torch.stack([a, b])
+        (gradient,) = torch.autograd.grad(reference.nt_xent(both[0], both[1], ctx.temperature), both, create_graph=True)
+    # Scaling before the cast lets a float16 loss scale do its work.
+    grad_a, grad_b = (gradient * grad_loss).to(a.dtype).view(2, *a.shape).unbind()
+    return grad_a, grad_b, None, None, None
+
+
+_library = torch.library.Library("concept_kernels", "FRAGMENT")
+_library.define(
+    "nt_xent(Tensor a, Tensor b, float temperature, bool with_gradient, str? group_name) -> (Tensor, Tensor)",
+    tags=torch.Tag.pt2_compliant_tag,
+)
+_library.impl("nt_xent", _forward, "CompositeExplicitAutograd")
+torch.library.register_fake("concept_kernels::nt_xent", _forward_shapes, lib=_library)
+torch.library.register_autograd("concept_kernels::nt_xent", _differentiate, setup_context=_save, lib=_library)
