@@ -1,0 +1,96 @@
+"""The `pack` and `inspect` commands. Heavy imports wait until a command runs."""
+
+import argparse
+import logging
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from data_shards.errors import DataError
+
+_SOURCE_HELP = (
+    "class folders, a flat folder, a 'path label' list, a CSV or TSV table, WebDataset shards by path, pattern "
+    "or URL, or a named set such as mnist:train"
+)
+
+
+def add_commands(subparsers: Any) -> None:
+    """Adds both commands. Parsing one gives `args.run`, to be called with `args`."""
+    summary = "turn images into WebDataset shards"
+    pack = subparsers.add_parser("pack", help=summary, description=f"{summary.capitalize()}. Run it again to resume.")
+    pack.add_argument("sources", metavar="SOURCE", nargs="+", help=f"{_SOURCE_HELP}; several are joined by class name")
+    pack.add_argument("out", metavar="OUT", type=Path, help="a new or empty folder")
+    _add_source_options(pack)
+    pack.add_argument("--max-side", metavar="PIXELS", type=_positive, help="shrink images with a longer side than this")
+    pack.add_argument("--shard-size", metavar="N", type=_positive, default=2000, help="most images a shard (2000)")
+    pack.add_argument("--workers", metavar="N", type=_positive, help="processes to use (one for each core)")
+    pack.set_defaults(run=_pack)
+
+    summary = "count a set's classes and concepts, verify its checksums and draw training views"
+    inspect = subparsers.add_parser("inspect", help=summary, description=f"{summary.capitalize()}.")
+    inspect.add_argument("shards", metavar="SHARDS", nargs="+", help="packed shards, or anything that pack reads")
+    _add_source_options(inspect)
+    inspect.add_argument("--sheet", metavar="FILE.png", type=Path, help="where to draw the views (in the cache)")
+    inspect.add_argument("--no-verify", action="store_true", help="skip the checksums, which read every byte")
+    inspect.set_defaults(run=_inspect)
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    """Runs a command and returns its exit status."""
+    parser = argparse.ArgumentParser(prog="python -m data_shards", description="Pack and inspect image data.")
+    add_commands(parser.add_subparsers(required=True, metavar="COMMAND"))
+    args = parser.parse_args(arguments)
+    logging.basicConfig(format="%(message)s")
+    logging.getLogger("data_shards").setLevel(logging.INFO)
+    try:
+        args.run(args)
+    except DataError as error:
+        print(f"error: {error}", file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        print("Interrupted. Run the same command again to go on.", file=sys.stderr)
+        return 130
+    return 0
+
+
+def _add_source_options(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--concepts", metavar="TABLE", type=Path, help="a table of concepts by class or by image")
+    parser.add_argument("--root", metavar="FOLDER", type=Path, help="where named sets and a list's images lie")
+    parser.add_argument("--skip-broken", action="store_true", help="leave out missing and broken images")
+
+
+def _positive(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"must be a whole number above 0, not {text!r}")
+    return int(text)
+
+
+def _pack(args: argparse.Namespace) -> None:
+    from data_shards.opening import pack
+    from data_shards.summary import headline
+
+    names = ("root", "concepts", "skip_broken", "max_side", "shard_size", "workers")
+    images = pack(args.sources, args.out, **{name: getattr(args, name) for name in names})
+    print(f"{args.out}: {headline(images)}", *images.notes, sep="\n")
+
+
+def _inspect(args: argparse.Namespace) -> None:
+    from data_shards.opening import open_images
+    from data_shards.storage import cache_folder
+    from data_shards.summary import summarise
+
+    if args.sheet and args.sheet.suffix.lower() != ".png":
+        raise DataError(f"{args.sheet} must end in .png.")
+    images = open_images(args.shards, root=args.root, concepts=args.concepts, skip_broken=args.skip_broken)
+    print(summarise(images), end="\n\n", flush=True)
+    if not args.no_verify:
+        for pack in images.packs:
+            pack.verify()
+        print("Checksums: all match", flush=True)
+
+    from data_shards.contact_sheet import write_contact_sheet  # imports torch, so the counts come first
+
+    sheet = args.sheet or cache_folder() / "sheets" / f"{images.fingerprint}.png"
+    write_contact_sheet(images, sheet)
+    print(f"Contact sheet: {sheet}")

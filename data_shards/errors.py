@@ -1,0 +1,26 @@
+"""How the package speaks to its user: one error type and one logger."""
+
+import logging
+from collections.abc import Iterable
+
+log = logging.getLogger("data_shards")
+
+
+class DataError(ValueError):
+    """A mistake in the user's data. The message names the file, the cause and the mend."""
+
+
+class UnmatchedTableError(DataError):
+    """A concept table by image that has no row for any image of a set, such as a source's table on a target."""
+
+
+def some_of(names: Iterable[str], limit: int = 8) -> str:
+    """The first few names, quoted, and how many more there are."""
+    names = list(names)
+    shown = ", ".join(repr(name) for name in names[:limit])
+    return f"{shown} and {len(names) - limit:,} more" if len(names) > limit else shown
+
+
+def plain(text: str) -> str:
+    """A user's text with its control characters spelt out, so that a terminal cannot act on them."""
+    return text if text.isprintable() else "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)

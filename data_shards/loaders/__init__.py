@@ -1,0 +1,1 @@
+"""Turns image sets into batches of views on a device."""

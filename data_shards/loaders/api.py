@@ -1,0 +1,143 @@
+"""Batches for training, evaluation and prediction, from whichever loader suits."""
+
+import os
+from collections.abc import Generator, Iterable, Mapping, Sequence
+from contextlib import closing
+from importlib import import_module
+from importlib.util import find_spec
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor
+
+from data_shards.errors import DataError, log
+from data_shards.image_set import ImageSet
+from data_shards.loaders import memory
+from data_shards.loaders.batch import Batch, Stream
+from data_shards.loaders.crop import crop, pixels_of
+from data_shards.loaders.render import render, to_device
+from data_shards.loaders.schedule import BatchPlan, Schedule
+from data_shards.loaders.view_plan import plan_view
+from data_shards.randomness import Draws
+from data_shards.view import View
+
+LOADERS = ("memory", "workers", "dali")
+MEMORY_BUDGET = 768 * 2**20
+Device = torch.device | str
+
+
+def choose_loader(requested: str, sets: Iterable[ImageSet], image_size: int, device: Device) -> str:
+    """Checks that the requested loader can serve these sets; for `auto`, picks one and logs why."""
+    sets = [images for images in sets if len(images)]
+    needed = sum(memory.bytes_needed(images, image_size) for images in sets)
+    if requested != "auto":
+        _check_available(requested)
+        if requested == "memory" and needed > os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"):
+            raise DataError(f"Decoded, the images need {needed / 2**30:,.0f} GiB of memory. Set loader to workers.")
+        return requested
+
+    kind = torch.device(device).type
+    # Large images are cropped one by one in the training process, which only a CPU has the time for.
+    are_small = all(images.sizes.max() <= memory.SMALL_SIDE for images in sets)
+    if needed <= MEMORY_BUDGET and (kind == "cpu" or are_small):
+        choice, reason = "memory", f"the decoded images take {needed / 2**20:,.0f} MiB"
+    elif kind == "cuda" and _has_dali():
+        choice, reason = "dali", "it decodes on the GPU"
+    elif kind == "cuda":
+        choice, reason = "workers", 'to decode on the GPU, run pip install ".[dali]"'
+    else:
+        choice, reason = "workers", "the images are too large to keep decoded"
+    log.info("Using the %s loader: %s", choice, reason)
+    return choice
+
+
+def train_batches(
+    streams: Mapping[str, Stream],
+    *,
+    loader: str,
+    seed: int,
+    start_step: int,
+    rank: int = 0,
+    world_size: int = 1,
+    device: Device,
+    workers: int | None = None,
+) -> Generator[dict[str, Batch], None, None]:
+    """Endless batches, one of each stream for every step from `start_step` on. Close it to end its workers.
+
+    A rank gets the rows `rank::world_size` of the step's global batch.
+    """
+    for name, stream in streams.items():
+        if not len(stream.images):
+            raise DataError(f"The stream {name!r} has no images. Check its data.")
+        if stream.batch_size < world_size:
+            raise DataError(
+                f"A batch of {stream.batch_size} for {name!r} leaves some of {world_size} ranks empty. Raise it."
+            )
+    _check_available(loader)
+    return _batches(Schedule(dict(streams), rank, world_size, seed, start_step), loader, torch.device(device), workers)
+
+
+def eval_batches(
+    images: ImageSet,
+    view: View,
+    batch_size: int,
+    *,
+    loader: str = "workers",
+    rank: int = 0,
+    world_size: int = 1,
+    device: Device,
+    workers: int | None = None,
+) -> Generator[Batch, None, None]:
+    """One pass with the view named "eval", in batches of at most `batch_size` a rank.
+
+    All ranks get batches of the same number and sizes. Each sample is valid on exactly one of them.
+    """
+    _check_available(loader)
+    stream = Stream(images, batch_size * world_size, {"eval": view})
+    if not len(images):
+        return
+    schedule = Schedule({"eval": stream}, rank, world_size, length=-(-len(images) // stream.batch_size))
+    with closing(_batches(schedule, loader, torch.device(device), workers)) as steps:
+        for step in steps:
+            yield step["eval"]
+
+
+def eval_pixels(images: Sequence[Image.Image], view: View) -> Tensor:
+    """The view of loose images, as `eval_batches` would give it: float32 [B, 3, S, S] on the CPU."""
+    sizes = np.array([image.size for image in images], np.int32).reshape(-1, 2)
+    plan = plan_view(view, sizes, Draws((0, "eval", "view", "eval"), np.arange(len(images))))
+    crops = torch.empty((len(images), view.size, view.size, 3), dtype=torch.uint8)
+    for i, image in enumerate(images):
+        crops[i] = crop(pixels_of(image.convert("RGB"))[None], plan.boxes[i], view.size)[0]
+    return render(crops, plan, torch.device("cpu"))
+
+
+def _has_dali() -> bool:
+    return find_spec("nvidia") is not None and find_spec("nvidia.dali") is not None
+
+
+def _check_available(loader: str) -> None:
+    if loader not in LOADERS:
+        raise DataError(f"There is no loader {loader!r}. Choose auto, {', '.join(LOADERS)}.")
+    if loader == "dali" and not _has_dali():
+        raise DataError('The dali loader needs NVIDIA DALI. Run pip install ".[dali]", or set loader to workers.')
+
+
+def _batches(
+    schedule: Schedule, loader: str, device: torch.device, workers: int | None
+) -> Generator[dict[str, Batch], None, None]:
+    with closing(import_module(f"data_shards.loaders.{loader}").load_views(schedule, device, workers)) as steps:
+        for step in steps:
+            yield {name: _batch(schedule.streams[name].images, *step[name], device) for name in step}
+
+
+def _batch(images: ImageSet, plan: BatchPlan, views: dict[str, Tensor], device: torch.device) -> Batch:
+    return Batch(
+        views,
+        to_device(images.labels[plan.rows], device) if images.class_names else None,
+        to_device(images.concepts[plan.rows].astype(np.float32), device) if images.concept_names else None,
+        to_device(plan.rows, device),
+        to_device(plan.valid, device),
+        to_device(plan.random, device),
+    )

@@ -1,0 +1,60 @@
+"""What a method asks of a loader, and what it gets."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from data_shards.image_set import ImageSet
+from data_shards.view import View
+
+
+@dataclass(frozen=True)
+class Stream:
+    """An endless sequence of batches from one set."""
+
+    images: ImageSet
+    batch_size: int
+    """Over all ranks together."""
+    views: Mapping[str, View]
+    random_draws: int = 0
+    """How many uniform numbers each sample brings in `Batch.random`."""
+
+
+@dataclass(frozen=True)
+class Batch:
+    """One rank's samples. Every tensor is on the device."""
+
+    views: dict[str, Tensor]
+    """float32 [B, 3, S, S] from 0 to 1, channels last."""
+    labels: Tensor | None
+    """int64 [B]; -1 is unknown. None if the set has no classes."""
+    concepts: Tensor | None
+    """float32 [B, K]; -1 is unknown. None if the set has no concepts."""
+    index: Tensor
+    """int64 [B]: each sample's row in the ImageSet."""
+    valid: Tensor
+    """bool [B]: false for the padding of an evaluation batch."""
+    random: Tensor
+    """float32 [B, random_draws], uniform and seeded by position."""
+
+    def __len__(self) -> int:
+        return len(self.index)
+
+    def chunk(self, n: int) -> list["Batch"]:
+        """Exactly `n` contiguous micro-batches, whose sizes differ by at most one."""
+
+        def piece(tensor: Tensor, i: int) -> Tensor:
+            return tensor.tensor_split(n)[i]
+
+        return [
+            Batch(
+                {name: piece(pixels, i) for name, pixels in self.views.items()},
+                None if self.labels is None else piece(self.labels, i),
+                None if self.concepts is None else piece(self.concepts, i),
+                piece(self.index, i),
+                piece(self.valid, i),
+                piece(self.random, i),
+            )
+            for i in range(n)
+        ]

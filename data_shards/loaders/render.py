@@ -1,0 +1,109 @@
+"""The steps of a view after the crop, for a batch at a time, on any device.
+
+Each step takes float32 [B, S, S, 3] pixels, the view's plan and the rows of the plan that they stand for.
+Branches read the plan, which is on the host, so nothing waits for the device. An image that a step does not
+concern passes through it unchanged to the last bit.
+"""
+
+import math
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from data_shards.loaders.view_plan import LUMA, ViewPlan
+
+# A CPU is quickest when the pixels stay in its cache from step to step; that also lets it skip most steps.
+_CPU_PIXELS_AT_ONCE = 64 * 32 * 32
+
+
+def to_device(values: np.ndarray | Tensor, device: torch.device) -> Tensor:
+    """Starts a copy to the device without waiting for it."""
+    tensor = torch.as_tensor(values)
+    if device.type == "cuda" and tensor.device.type == "cpu":
+        tensor = tensor.pin_memory()
+    return tensor.to(device, non_blocking=device.type == "cuda")
+
+
+def render(crops: Tensor, plan: ViewPlan, device: torch.device, at_once: int | None = None) -> Tensor:
+    """Turns uint8 [B, S, S, 3] crops into the finished view: float32 [B, 3, S, S], channels last."""
+    count, size = len(crops), plan.view.size
+    at_once = at_once or (max(1, _CPU_PIXELS_AT_ONCE // size**2) if device.type == "cpu" else count)
+    crops = to_device(crops, device)
+    result = torch.empty(crops.shape, dtype=torch.float32, device=device)
+    with torch.autocast(device.type, enabled=False):
+        for start in range(0, count, at_once):
+            rows = slice(start, start + at_once)
+            pixels = result[rows].copy_(_flip(crops[rows], plan, rows)).div_(255)
+            for step in (_warp, _recolour, _blur):
+                step(pixels, plan, rows)
+    return result.permute(0, 3, 1, 2)
+
+
+def _flip(crops: Tensor, plan: ViewPlan, rows: slice) -> Tensor:
+    if plan.flip is None or not (chosen := plan.flip[rows]).any():
+        return crops
+    flipped = crops.permute(0, 3, 1, 2).flip(3).permute(0, 2, 3, 1)
+    if chosen.all():
+        return flipped
+    kept = to_device(np.flatnonzero(~chosen), crops.device)
+    return flipped.index_copy_(0, kept, crops.index_select(0, kept))
+
+
+def _warp(pixels: Tensor, plan: ViewPlan, rows: slice) -> None:
+    if plan.warp is None:
+        return
+    size = plan.view.size
+    warp = to_device(plan.warp[rows], pixels.device)[..., None, None]
+    centres = (torch.arange(size, device=pixels.device) * 2 + 1) / size - 1
+    # Not affine_grid: its matrix product is slower, and is rounded to ten bits where TF32 is on.
+    grid = (warp[:, :, 0] * centres + warp[:, :, 2]) + warp[:, :, 1] * centres[:, None]
+    planes = pixels.permute(0, 3, 1, 2)
+    warped = functional.grid_sample(
+        planes, grid.permute(0, 2, 3, 1).contiguous(), padding_mode="border", align_corners=False
+    )
+    planes.copy_(warped.clamp_(0, 1))
+
+
+def _recolour(pixels: Tensor, plan: ViewPlan, rows: slice) -> None:
+    colour, device = plan.colour, pixels.device
+    if colour is None or not colour.active[rows].any():
+        return
+    count, size = len(pixels), plan.view.size
+    bright = (pixels.view(count, -1) * to_device(colour.gain[rows, None], device)).clamp_(max=1)
+    sums = bright.view(count, size, size * 3).sum(dim=1).view(count, size, 3).sum(dim=1)
+    weights = (colour.lift[rows, None] * LUMA / size**2).astype(np.float32)
+    lift = (sums * to_device(weights, device)).sum(dim=1, keepdim=True)
+    torch.bmm(bright.view(count, -1, 3), to_device(colour.matrix[rows], device), out=pixels.view(count, -1, 3))
+    pixels.view(count, -1).add_(lift).clamp_(0, 1)
+
+
+def _blur(pixels: Tensor, plan: ViewPlan, rows: slice) -> None:
+    if plan.sigma is None or not (chosen := np.flatnonzero(plan.sigma[rows])).size:
+        return
+    size, device = plan.view.size, pixels.device
+    taps = to_device(_gaussian_taps(plan.sigma[rows][chosen]), device)[..., None, None, None]
+    radius = len(taps) // 2
+    mirrored = to_device(np.pad(np.arange(size), radius, mode="reflect"), device)
+    which = to_device(chosen, device)
+    blurred = pixels if len(chosen) == len(pixels) else pixels.index_select(0, which)
+    # Shifted sums beat a convolution here: three channels fill no vector, and each image has its own kernel.
+    for axis in (1, 2):
+        edges = (blurred.index_select(axis, mirrored[:radius]), blurred.index_select(axis, mirrored[-radius:]))
+        padded = torch.cat([edges[0], blurred, edges[1]], dim=axis)
+        blurred.zero_()
+        for shift, tap in enumerate(taps):
+            blurred.addcmul_(padded.narrow(axis, shift, size), tap)
+    blurred.clamp_(max=1)
+    if blurred is not pixels:
+        pixels.index_copy_(0, which, blurred)
+
+
+def _gaussian_taps(sigma: np.ndarray) -> np.ndarray:
+    """float32 [taps, B]: each image's kernel out to three standard deviations, padded with zeros to the widest."""
+    sigma = sigma.astype(np.float64)
+    radius = math.ceil(3 * sigma.max())
+    offsets = np.arange(-radius, radius + 1)[:, None]
+    taps = np.exp(-0.5 * (offsets / sigma) ** 2) * (np.abs(offsets) <= np.ceil(3 * sigma))
+    return (taps / taps.sum(axis=0)).astype(np.float32)

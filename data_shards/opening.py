@@ -1,0 +1,129 @@
+"""From what the user names to an ImageSet, packing into the cache on the way if need be."""
+
+import hashlib
+import json
+import os
+import re
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
+from functools import cache
+from pathlib import Path
+
+import numpy as np
+
+from data_shards.errors import DataError, log
+from data_shards.image_set import ImageSet
+from data_shards.manifest import VERSION, PackedSet, is_packed
+from data_shards.sources.concept_table import ConceptTable, read_concept_table
+from data_shards.sources.listing import Concepts, Listing, Source
+from data_shards.sources.resolve import resolve
+from data_shards.storage import cache_folder, locked
+
+Specs = str | Path | Sequence[str | Path]
+
+
+def check_spec(spec: Specs, root: Path | None = None) -> None:
+    """Raises DataError if a spec names nothing readable. It packs and downloads nothing."""
+    _resolve_all(spec, root)
+
+
+def open_images(
+    spec: Specs, *, root: Path | None = None, concepts: Path | None = None, skip_broken: bool = False
+) -> ImageSet:
+    """Opens packed shards, or anything that `pack` reads, which is then packed once into the cache.
+
+    Several specs are several domains, joined by class and concept name. `concepts` replaces the sets' own.
+    """
+    sources = _resolve_all(spec, root)
+    table = read_concept_table(Path(concepts)) if concepts else None
+
+    def check_before_packing(listing: Listing) -> None:
+        if table and len(sources) == 1:
+            table.join(listing.full_names(), listing.labels, listing.class_names, quiet=True)
+
+    folders = [
+        source.packed() if source.packed else _cached(source, skip_broken, check_before_packing) for source in sources
+    ]
+    images = ImageSet.joined([ImageSet.of(PackedSet(folder)) for folder in folders])
+    for note in images.notes:
+        log.warning("%s", note)
+    return _with_table(images, table) if table else images
+
+
+def pack(
+    spec: Specs,
+    out: Path,
+    *,
+    root: Path | None = None,
+    concepts: Path | None = None,
+    skip_broken: bool = False,
+    max_side: int | None = None,
+    shard_size: int = 2000,
+    workers: int | None = None,
+) -> ImageSet:
+    """Packs one or several sources into the folder `out`. Run again after an interruption, it resumes."""
+    from data_shards.packing import PackOptions, check_destination, write_pack  # webdataset imports torch
+
+    sources, out = _resolve_all(spec, root), Path(out)
+    table = read_concept_table(Path(concepts)) if concepts else None
+    check_destination(out)
+    listing = Listing.joined([source.read() for source in sources])
+    if table:
+        listing = replace(listing, concepts=table.join(listing.full_names(), listing.labels, listing.class_names))
+    write_pack(listing, out, PackOptions(max_side, skip_broken, shard_size, workers))
+    return ImageSet.of(PackedSet(out))
+
+
+def _resolve_all(spec: Specs, root: Path | None) -> list[Source]:
+    specs = [spec] if isinstance(spec, str | Path) else list(spec)
+    if not specs:
+        raise DataError("No data was named. Give a folder, a list, a table, shards or a named set.")
+    return [resolve(str(one), None if root is None else Path(root).expanduser()) for one in specs]
+
+
+def _cached(source: Source, skip_broken: bool, check: Callable[[Listing], None]) -> Path:
+    """The source's shards in the cache. The folder's name changes whenever the source does."""
+    read = cache(source.read)
+    state = _file_states(source.files()) if source.files else _listing_state(read())
+    key = hashlib.sha256(json.dumps([VERSION, source.identity, skip_broken, state]).encode()).hexdigest()[:20]
+    label = re.sub(r"[^A-Za-z0-9]+", "-", source.identity)[-40:].strip("-")
+    folder = cache_folder() / "packed" / f"{label}-{key}"
+    if not is_packed(folder):
+        with locked(folder.with_name(folder.name + ".lock")):
+            if not is_packed(folder):
+                from data_shards.packing import PackOptions, write_pack  # webdataset imports torch
+
+                check(read())
+                log.info("Packing %s images of %s into %s", f"{len(read().names):,}", read().origin, folder)
+                write_pack(read(), folder, PackOptions(skip_broken=skip_broken))
+    return folder
+
+
+def _file_states(paths: Iterable[Path | str]) -> str:
+    digest = hashlib.sha256()
+    for path in paths:
+        try:
+            status = os.stat(path)  # noqa: PTH116 - a Path for each of a million files costs more than the call
+            digest.update(f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}\n".encode())
+        except (OSError, ValueError):
+            digest.update(b"missing\n")
+    return digest.hexdigest()
+
+
+def _listing_state(listing: Listing) -> str:
+    concepts = listing.concepts
+    files = _file_states(image for image in listing.images if isinstance(image, str))
+    digest = hashlib.sha256(
+        json.dumps([files, listing.names, listing.class_names, concepts.names, concepts.groups]).encode()
+    )
+    digest.update(listing.labels.tobytes() + concepts.values.tobytes())
+    return digest.hexdigest()
+
+
+def _with_table(images: ImageSet, table: ConceptTable) -> ImageSet:
+    def full_names() -> Iterable[tuple[str, str]]:
+        for pack, row in map(images.locate, range(len(images))):
+            yield pack.manifest.origin, pack.name(row)
+
+    found: Concepts = table.join(full_names(), images.labels, images.class_names)
+    return replace(images, concepts=np.asarray(found.values), concept_names=found.names, concept_groups=found.groups)

@@ -1,0 +1,200 @@
+"""Turns a listing of images into a folder of shards: in parallel, resumably, and whole or not at all."""
+
+import hashlib
+import json
+import re
+import shutil
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import closing
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+from tqdm import tqdm
+
+from data_shards.errors import DataError, log, plain, some_of
+from data_shards.image_files import BrokenImageError, is_litter
+from data_shards.manifest import SAMPLES_FILE, Manifest, is_packed, write_arrays
+from data_shards.processes import map_in_order, usable_cores
+from data_shards.shard_writer import Receipt, ShardPlan, write_shard
+from data_shards.sources.listing import Listing, load
+from data_shards.storage import RECEIPTS_FOLDER, checksum, locked, unwritable, written_atomically
+
+SHARD_BYTES = 128 * 2**20
+REJECTED_FILE = "rejected.txt"
+_LOCK = ".lock"
+_OWN_FILE = re.compile(r"(shard-\d+\.(tar|idx)|samples\.safetensors|rejected\.txt|manifest\.json)(\.partial)?")
+_HASH_CHUNK = 2000
+_PROBLEMS_SHOWN = 20
+
+
+@dataclass(frozen=True)
+class PackOptions:
+    """How to pack."""
+
+    max_side: int | None = None
+    skip_broken: bool = False
+    shard_size: int = 2000
+    workers: int | None = None
+
+
+def write_pack(listing: Listing, folder: Path, options: PackOptions) -> None:
+    """Packs into a new folder, or finishes what an earlier call began there."""
+    if not listing.names:
+        raise DataError(f"{listing.origin} has no images. Check the path and the part after its colon.")
+    check_destination(folder)
+    with locked(folder / _LOCK):
+        try:
+            _write(listing, folder, options)
+        except OSError as error:
+            raise unwritable(folder, error) from None
+
+
+def check_destination(folder: Path) -> None:
+    """Refuses a folder with files that `pack` did not write, so that none can be overwritten."""
+    if folder.exists() and not folder.is_dir():
+        raise DataError(f"{folder} is a file. Give a new or empty folder for the shards.")
+    if folder.is_dir() and not is_packed(folder) and not (folder / RECEIPTS_FOLDER).is_dir():  # noqa: SIM102
+        if others := sorted(path.name for path in folder.iterdir() if not is_litter(path.name)):
+            raise DataError(f"{folder} already holds {some_of(others, 3)}. Give a new or empty folder for the shards.")
+
+
+def _write(listing: Listing, folder: Path, options: PackOptions) -> None:
+    content_ids, lengths, problems = _hash_images(listing, options)
+    plans = list(_plan_shards(listing, content_ids, lengths, options))
+    facts = [listing.class_names, listing.concepts.names, listing.concepts.groups, [plan.digest() for plan in plans]]
+    digest = hashlib.sha256(json.dumps(facts).encode()).hexdigest()
+    if is_packed(folder):
+        if Manifest.read(folder).plan != digest:
+            raise DataError(f"{folder} already holds another packed set. Delete it, or give a new folder.")
+        return
+
+    (folder / RECEIPTS_FOLDER).mkdir(exist_ok=True)
+    receipts = _write_shards(plans, folder, options)
+    for plan, receipt in zip(plans, receipts, strict=True):
+        problems |= {int(plan.rows[place]): cause for place, cause in receipt.broken.items()}
+    if problems:
+        _report(problems, listing, folder, options.skip_broken)
+
+    written = [(plan, receipt) for plan, receipt in zip(plans, receipts, strict=True) if receipt.shard.count]
+    shards = [receipt.shard for _, receipt in written]
+    keep = {Path(shard.file).stem for shard in shards} | ({Path(REJECTED_FILE).stem} if problems else set())
+    for path in folder.iterdir():  # left by an attempt on an earlier state of the source
+        if _OWN_FILE.fullmatch(path.name) and path.stem not in keep:
+            path.unlink()
+    write_arrays(folder / SAMPLES_FILE, _sample_columns(listing, written))
+    Manifest(
+        count=sum(shard.count for shard in shards),
+        class_names=list(listing.class_names),
+        concept_names=list(listing.concepts.names),
+        concept_groups=list(listing.concepts.groups),
+        origin=listing.origin,
+        notes=list(listing.notes),
+        skipped=len(problems),
+        plan=digest,
+        samples_sha256=checksum(folder / SAMPLES_FILE),
+        shards=shards,
+    ).write(folder)
+    shutil.rmtree(folder / RECEIPTS_FOLDER)
+
+
+def _worker_count(options: PackOptions, tasks: int) -> int:
+    workers = min(tasks, usable_cores() if options.workers is None else options.workers)
+    return workers if workers > 1 else 0
+
+
+def _progress(action: str, total: int) -> tqdm:
+    return tqdm(desc=action, total=total, unit=" images", leave=False, delay=0.5, disable=None)
+
+
+def _hash_images(listing: Listing, options: PackOptions) -> tuple[np.ndarray, np.ndarray, dict[int, str]]:
+    """Each image's content id and length in bytes, and why the images of length 0 could not be read."""
+    count = len(listing.names)
+
+    def hash_chunk(start: int) -> tuple[np.ndarray, dict[int, str]]:
+        found, problems = np.zeros((min(_HASH_CHUNK, count - start), 2), np.uint64), {}
+        for i, image in enumerate(listing.images[start : start + _HASH_CHUNK]):
+            try:
+                content = load(image)
+            except BrokenImageError as error:
+                problems[start + i] = str(error)
+                continue
+            data = content if isinstance(content, bytes) else content.tobytes()
+            found[i] = int.from_bytes(hashlib.sha256(data).digest()[:8], "little"), len(data)
+        return found, problems
+
+    starts = range(0, count, _HASH_CHUNK)
+    chunks, problems = [], {}
+    results = map_in_order(hash_chunk, starts, _worker_count(options, len(starts)))
+    with closing(results), _progress("Reading", count) as progress:
+        for found, unread in results:
+            chunks.append(found)
+            problems |= unread
+            progress.update(len(found))
+    content_ids, lengths = np.concatenate(chunks).T
+    return content_ids, lengths, problems
+
+
+def _plan_shards(
+    listing: Listing, content_ids: np.ndarray, lengths: np.ndarray, options: PackOptions
+) -> Iterator[ShardPlan]:
+    # Sorting by a hash of the content shuffles, and lets no label or folder name into the order.
+    order = np.argsort(content_ids, kind="stable")
+    order = order[lengths[order] > 0]
+    ends = np.cumsum(lengths[order].astype(np.int64))
+    start = number = 0
+    while start < len(order):
+        full = int(ends.searchsorted(ends[start] + SHARD_BYTES))
+        rows = order[start : min(full, start + options.shard_size)]
+        yield ShardPlan(listing, number, rows, content_ids[rows], options.max_side)
+        start, number = start + len(rows), number + 1
+
+
+def _write_shards(plans: Sequence[ShardPlan], folder: Path, options: PackOptions) -> list[Receipt]:
+    def write(number: int) -> Receipt:
+        return write_shard(plans[number], folder, folder / RECEIPTS_FOLDER)
+
+    receipts = []
+    results = map_in_order(write, range(len(plans)), _worker_count(options, len(plans)))
+    with closing(results), _progress("Packing", sum(len(plan.rows) for plan in plans)) as progress:
+        for receipt in results:
+            receipts.append(receipt)
+            progress.update(receipt.shard.count + len(receipt.broken))
+    return receipts
+
+
+def _report(problems: dict[int, str], listing: Listing, folder: Path, skip: bool) -> None:
+    """Lists every unusable image in a file, and stops unless they are to be skipped."""
+    lines = [plain(f"{listing.names[row]}: {cause}") for row, cause in sorted(problems.items())]
+    with written_atomically(folder / REJECTED_FILE) as file:
+        file.write("\n".join([*lines, ""]).encode())
+    summary = f"{len(lines):,} of the {len(listing.names):,} images of {listing.origin} are missing or broken"
+    by_class = Counter(listing.class_names[label] for label in listing.labels[list(problems)] if label >= 0)
+    if by_class:
+        counts = ", ".join(f"{plain(name)}: {count:,}" for name, count in by_class.most_common(8))
+        summary += f" ({counts}{', ...' if len(by_class) > 8 else ''})"
+    where = f"All are listed in {folder / REJECTED_FILE}."
+    some_remain = len(lines) < len(listing.names)
+    if skip and some_remain:
+        log.warning("%s and were skipped. %s", summary, where)
+        return
+    shown = "".join(f"\n  {line}" for line in lines[:_PROBLEMS_SHOWN])
+    mend = "Mend them, or leave them out with --skip-broken (data.skip_broken in training)."
+    raise DataError(f"{summary}:{shown}\n{where} {mend if some_remain else 'Check where the images lie.'}")
+
+
+def _sample_columns(listing: Listing, written: Sequence[tuple[ShardPlan, Receipt]]) -> dict[str, np.ndarray]:
+    samples = np.concatenate([receipt.samples for _, receipt in written])
+    rows = np.concatenate([plan.rows[receipt.samples[:, 0]] for plan, receipt in written])
+    names = [listing.names[row].encode() for row in rows.tolist()]
+    return {
+        "label": listing.labels[rows].astype(np.int64),
+        "concepts": listing.concepts.values[rows].astype(np.int8),
+        "content_id": np.concatenate([plan.content_ids[receipt.samples[:, 0]] for plan, receipt in written]),
+        "offset": samples[:, 1],
+        "length": samples[:, 2].astype(np.int32),
+        "size": samples[:, 3:].astype(np.int32),
+        "name_length": np.array([len(name) for name in names], np.int32),
+        "names": np.frombuffer(b"".join(names), np.uint8),
+    }

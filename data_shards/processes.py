@@ -1,0 +1,161 @@
+"""Worker processes that sit out a job's signals, yet never outlive their parent.
+
+The standard pools stop their workers with SIGTERM, so they hang on workers that ignore it.
+"""
+
+import gc
+import itertools
+import multiprocessing
+import os
+import signal
+import sys
+import threading
+import time
+import traceback
+from collections import deque
+from collections.abc import Callable, Generator, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from multiprocessing.connection import Connection
+from multiprocessing.context import ForkProcess
+from typing import Any, TypeVar
+
+Result = TypeVar("Result")
+
+JOB_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)
+TASKS_AHEAD = 2
+_PARENT_POLL_SECONDS = 0.2
+
+
+def usable_cores() -> int:
+    """The cores that this process may run on."""
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def map_in_order(
+    function: Callable[[int], Result], tasks: Iterable[int], workers: int, prepare: Callable[[], None] | None = None
+) -> Generator[Result, None, None]:
+    """Yields `function(task)` in order, with at most `TASKS_AHEAD` tasks a worker begun and not yet yielded.
+
+    Workers are forked, so `function` may be any closure; `prepare` runs once in each. With no workers, the
+    work is done in this process. Closing the generator ends the workers at once.
+    """
+    if workers == 0:
+        yield from map(function, tasks)
+    elif sys.platform == "linux":
+        yield from _map_in_processes(function, iter(tasks), workers, prepare)
+    else:  # macOS's system libraries do not survive a fork
+        yield from map_in_threads(function, iter(tasks), workers)
+
+
+@contextmanager
+def job_signals_held() -> Iterator[None]:
+    """Delays the job's signals in this thread. Processes started meanwhile inherit that, from their first moment."""
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, JOB_SIGNALS)
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
+
+
+def exit_with_parent(parent: int) -> None:
+    """Ends this process soon after `parent` dies, however it dies."""
+
+    def watch() -> None:
+        while os.getppid() == parent:
+            time.sleep(_PARENT_POLL_SECONDS)
+        os._exit(1)
+
+    threading.Thread(target=watch, daemon=True).start()
+
+
+def map_in_threads(
+    function: Callable[[int], Result], tasks: Iterator[int], workers: int
+) -> Generator[Result, None, None]:
+    """`map_in_order` with threads."""
+    pool = ThreadPoolExecutor(workers)
+    try:
+        pending = deque(pool.submit(function, task) for task in itertools.islice(tasks, TASKS_AHEAD * workers))
+        while pending:
+            result = pending.popleft().result()
+            pending.extend(pool.submit(function, task) for task in itertools.islice(tasks, 1))
+            yield result
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+class _Worker(ForkProcess):
+    def __init__(self, function: Callable[[int], Any], prepare: Callable[[], None] | None) -> None:
+        self.pipe, far_end = multiprocessing.Pipe()
+        super().__init__(target=_serve, args=(function, prepare, far_end, os.getpid()), daemon=True)
+        with job_signals_held():
+            self.start()
+        far_end.close()
+
+    def terminate(self) -> None:
+        """Python calls this at exit for every worker still running."""
+        self.kill()
+
+    def submit(self, task: int) -> None:
+        try:
+            self.pipe.send(task)
+        except OSError:
+            raise self._death() from None
+
+    def result(self) -> Any:
+        try:
+            result, error = self.pipe.recv()
+        except (EOFError, OSError):
+            raise self._death() from None
+        if error is not None:
+            raise error
+        return result
+
+    def _death(self) -> RuntimeError:
+        self.join()
+        return RuntimeError(f"A data worker died with status {self.exitcode}. If memory ran out, use fewer workers.")
+
+
+def _map_in_processes(
+    function: Callable[[int], Result], tasks: Iterator[int], count: int, prepare: Callable[[], None] | None
+) -> Generator[Result, None, None]:
+    workers: list[_Worker] = []
+    busy: deque[_Worker] = deque()
+    try:
+        for number, task in enumerate(itertools.islice(tasks, TASKS_AHEAD * count)):
+            if number < count:
+                workers.append(_Worker(function, prepare))
+            busy.append(workers[number % count])
+            busy[-1].submit(task)
+        while busy:
+            worker = busy.popleft()
+            result = worker.result()
+            for task in itertools.islice(tasks, 1):
+                worker.submit(task)
+                busy.append(worker)
+            yield result
+    finally:
+        for worker in workers:
+            worker.kill()
+        for worker in workers:
+            worker.join()
+            worker.pipe.close()
+
+
+def _serve(function: Callable[[int], Any], prepare: Callable[[], None] | None, pipe: Connection, parent: int) -> None:
+    gc.freeze()  # collecting the parent's garbage here would run its finalisers, CUDA's among them
+    for number in JOB_SIGNALS:
+        signal.signal(number, signal.SIG_IGN)
+    exit_with_parent(parent)
+    if prepare:
+        prepare()
+    while True:
+        try:
+            task = pipe.recv()
+        except (EOFError, OSError):
+            return
+        try:
+            pipe.send((function(task), None))
+        except Exception as error:
+            error.add_note(f"In a data worker:\n{traceback.format_exc()}")
+            pipe.send((None, error))

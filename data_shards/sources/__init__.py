@@ -1,0 +1,1 @@
+"""Readers for what users have. Each gives a `Listing`, from which `pack` writes shards."""

@@ -1,0 +1,64 @@
+"""A folder for each class, or one flat folder of unlabelled images."""
+
+from pathlib import Path
+
+from data_shards.errors import DataError, log, some_of
+from data_shards.image_files import IMAGE_SUFFIXES, is_image_name, walk_files
+from data_shards.names import in_natural_order, tidy
+from data_shards.sources.listing import Listing
+
+_SPLIT_NAMES = {"train", "training", "val", "valid", "validation", "test", "testing"}
+
+
+def read_folder(folder: Path) -> Listing:
+    """The first level of folders gives the classes; folders within a class belong to that class."""
+    files = list(walk_files(folder))
+    names = [name for name in files if is_image_name(name)]
+    if not names:
+        raise DataError(f"{folder} holds no images. Their names must end in {', '.join(IMAGE_SUFFIXES)}.")
+    if others := [name for name in files if not is_image_name(name)]:
+        log.info("%s: passing over files that are not named like images: %s", folder, some_of(others, 3))
+
+    # An archive often unpacks into one folder that wraps the real one.
+    while (inner := _only_folder(names)) and any(name.count("/") > 1 for name in names):
+        folder, names = folder / inner, [name[len(inner) + 1 :] for name in names]
+    if _only_folder(names) or not any("/" in name for name in names):
+        return _one_folder(folder, names)
+
+    classes = [tidy(name.partition("/")[0]) if "/" in name else None for name in names]
+    class_names = in_natural_order(name for name in classes if name is not None)
+    _check_are_classes(folder, names, class_names)
+    numbers = {name: number for number, name in enumerate(class_names)}
+    return Listing.of_files(folder, names, [numbers[name or ""] for name in classes], class_names)
+
+
+def _only_folder(names: list[str]) -> str | None:
+    first = names[0].partition("/")[0]
+    return first if all(name.startswith(first + "/") for name in names) else None
+
+
+def _one_folder(folder: Path, names: list[str]) -> Listing:
+    """Flat images are unlabelled. A single folder is a class, unless its name says that it merely holds images."""
+    inner = _only_folder(names)
+    if inner and inner.casefold() not in {"images", "imgs", "img", "unlabeled", "unlabelled", folder.name.casefold()}:
+        return Listing.of_files(folder, names, [0] * len(names), [tidy(inner)])
+    return Listing.of_files(folder, names, [-1] * len(names), ())
+
+
+def _check_are_classes(folder: Path, names: list[str], class_names: tuple[str, ...]) -> None:
+    if loose_images := [name for name in names if "/" not in name]:
+        raise DataError(
+            f"{folder} has images beside its class folders: {some_of(loose_images, 3)}. Move each into its class's "
+            "folder or out of the way; if no image has a class, add ':unlabelled' to the path."
+        )
+    if {name.casefold() for name in class_names} <= _SPLIT_NAMES:
+        raise DataError(
+            f"{folder} holds the splits {some_of(class_names)}, not classes. Give one of them, "
+            f"such as {folder / class_names[0]}."
+        )
+
+
+def read_unlabelled_folder(folder: Path) -> Listing:
+    """Every image below a folder, however it is arranged."""
+    names = [name for name in walk_files(folder) if is_image_name(name)]
+    return Listing.of_files(folder, names, [-1] * len(names), ())

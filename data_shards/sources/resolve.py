@@ -1,0 +1,200 @@
+"""Recognises what a spec, `PATH[:PART]`, names."""
+
+import difflib
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from data_shards.errors import DataError, some_of
+from data_shards.image_files import is_image_name, is_litter, walk_files
+from data_shards.manifest import MANIFEST_FILE, is_packed
+from data_shards.sources import birds, demo, digits, shards, skincon
+from data_shards.sources.folders import read_folder, read_unlabelled_folder
+from data_shards.sources.labels import PATH_HEADINGS
+from data_shards.sources.listing import Source
+from data_shards.sources.lists import read_list
+from data_shards.sources.paths import image_folders
+from data_shards.sources.tables import read_image_table
+from data_shards.sources.text import heading, read_text
+from data_shards.storage import RECEIPTS_FOLDER, cache_folder
+
+_TABLE_SUFFIXES = (".csv", ".tsv", ".tab")
+_LIST_SUFFIXES = (".txt", ".lst", ".list", "")
+
+
+@dataclass(frozen=True)
+class NamedSet:
+    """A public data set with a layout of its own."""
+
+    name: str
+    parts: tuple[str, ...]
+    """The first is the default."""
+    folders: tuple[str, ...]
+    """Where it usually lies below the data root."""
+    holds: Callable[[Path], object]
+    part_of: Callable[[Path], str | None]
+    """Recognises one of the set's own files."""
+    source: Callable[[Path, str, Sequence[Path]], Source]
+    downloadable: bool = False
+
+    def open(self, folder: Path, part: str | None, roots: Sequence[Path]) -> Source:
+        return self.source(folder, _chosen_part(self.name, part, self.parts), roots)
+
+
+NAMED_SETS = (
+    *(
+        NamedSet(s.name, tuple(s.files), (s.name, s.name.upper()), s.holds, s.part_of, s.source, downloadable=True)
+        for s in (digits.MNIST, digits.USPS, digits.SVHN)
+    ),
+    NamedSet(
+        "mnistm",
+        ("train", "test"),
+        ("mnist_m", "mnistm", "mnist-m", "MNIST-M", "mnist_m/mnist_m"),
+        digits.holds_mnist_m,
+        digits.mnist_m_part_of,
+        digits.mnist_m_source,
+    ),
+    NamedSet("cub", ("train", "test"), birds.CUB_FOLDERS, birds.cub_folder, lambda _: None, birds.cub_source),
+    NamedSet(
+        "waterbirds",
+        ("source", "target", "validation", "source200", "target200", "validation200"),
+        (*birds.WATERBIRDS_FOLDERS, "lists/waterbirds"),
+        birds.holds_waterbirds,
+        lambda file: "source" if file.name == "metadata.csv" and birds.holds_waterbirds(file.parent) else None,
+        birds.waterbirds_source,
+    ),
+    NamedSet(
+        "skincon",
+        tuple(skincon.TONE_LISTS),
+        (*skincon.FOLDERS, "lists/skincon"),
+        skincon.holds_skincon,
+        skincon.skincon_part_of,
+        skincon.skincon_source,
+    ),
+)
+
+
+def resolve(spec: str, root: Path | None) -> Source:
+    """A relative path is looked for under `root`, then in the working directory."""
+    if not spec.strip():
+        raise DataError("The data's path is empty. Give a folder, a list, a table, shards or a named set.")
+    if re.match(r"pipe:|[A-Za-z][A-Za-z0-9+]*://", spec):
+        return shards.url_source(spec)
+    try:
+        return _resolve_local(spec, [root.absolute()] if root else [])
+    except (OSError, RuntimeError) as error:
+        raise DataError(f"Cannot read {spec}: {error}.") from None
+
+
+def _resolve_local(spec: str, roots: list[Path]) -> Source:
+    places = [*roots, Path.cwd()]
+
+    def find(text: str) -> Path | None:
+        return next((path for place in places if (path := place / Path(text).expanduser()).exists()), None)
+
+    name, _, part = spec.rpartition(":") if ":" in spec and not find(spec) else (spec, "", "")
+    path = find(name) if name else None
+    if name == "demo" and (part or path is None):
+        return demo.demo_source(_chosen_part(name, part, tuple(demo.PARTS)))
+    for named in NAMED_SETS:
+        if name.casefold() in (named.name, named.folders[0]) and (source := _named(named, part, path, roots, places)):
+            return source
+    if path:
+        return _recognise(path, part or None, roots)
+    if re.search(r"[{}*]", spec) and (tars := shards.local_tars(spec, places)):
+        return shards.tar_source(tars)
+    raise DataError(_not_found(name or spec, places))
+
+
+def _named(named: NamedSet, part: str, path: Path | None, roots: list[Path], places: list[Path]) -> Source | None:
+    """None if the name is that of the user's own folder, in another layout."""
+    for folder in (place / inner for place in places for inner in named.folders):
+        if named.holds(folder):
+            return named.open(folder, part, roots)
+    if path and (path.is_file() or any(map(is_image_name, walk_files(path))) or is_packed(path)):
+        return None
+    if named.downloadable:
+        return named.open((roots[0] if roots else cache_folder() / "downloads") / named.name, part, roots)
+    raise DataError(
+        f"{named.name} was not found at {places[0] / named.folders[0]}, and cannot be downloaded for you. "
+        "Put it there, or name the folder that holds it with --root (data.root in training)."
+    )
+
+
+def _recognise(path: Path, part: str | None, roots: Sequence[Path]) -> Source:
+    if path.name == MANIFEST_FILE and is_packed(path.parent):
+        path = path.parent
+    if path.is_dir() and is_packed(path):
+        return _without_parts(shards.packed_source(str(path), lambda: path), path, part)
+    for named in NAMED_SETS:
+        if path.is_dir() and named.holds(path):
+            return named.open(path, part, roots)
+        if own_part := named.part_of(path):
+            return named.open(path.parent, part or own_part, roots)
+    return _recognise_folder(path, part, roots) if path.is_dir() else _recognise_file(path, part, roots)
+
+
+def _recognise_folder(folder: Path, part: str | None, roots: Sequence[Path]) -> Source:
+    identity = str(folder.resolve())
+    if part in ("unlabelled", "unlabeled"):
+        return Source(f"{identity}:unlabelled", lambda: read_unlabelled_folder(folder))
+    if part and (folder / part).is_dir():
+        return _recognise(folder / part, None, roots)
+    if (folder / RECEIPTS_FOLDER).is_dir():
+        raise DataError(f"{folder} is only partly packed. Run the same pack command again to finish it.")
+    names = sorted(path.name for path in folder.iterdir() if not is_litter(path.name))
+    tars = [folder / name for name in names if name.lower().endswith(shards.TAR_SUFFIXES)]
+    if tars and not any(map(is_image_name, walk_files(folder))):
+        return _without_parts(shards.tar_source(tars), folder, part)
+    return _without_parts(Source(identity, lambda: read_folder(folder)), folder, part)
+
+
+def _recognise_file(file: Path, part: str | None, roots: Sequence[Path]) -> Source:
+    suffix, folders = file.suffix.lower(), image_folders(file, roots)
+    identity = f"{' '.join(map(str, roots))} {file.resolve()}"
+    if file.name.lower().endswith(shards.TAR_SUFFIXES):
+        return _without_parts(shards.tar_source([file]), file, part)
+    if suffix in _TABLE_SUFFIXES or (suffix in _LIST_SUFFIXES and _has_table_header(file)):
+        return Source(f"{identity}:{part or ''}", lambda: read_image_table(file, folders, part))
+    if suffix in _LIST_SUFFIXES:
+        return _without_parts(Source(identity, lambda: read_list(file, folders)), file, part)
+    if is_image_name(file.name):
+        raise DataError(f"{file} is a single image. Give the folder that holds the images.")
+    raise DataError(
+        f"{file} is not a kind of file that can be read. Give a folder, a list (.txt), a table (.csv, .tsv) or "
+        "shards (.tar); save a spreadsheet as CSV, and unpack an archive."
+    )
+
+
+def _has_table_header(file: Path) -> bool:
+    known = set(map(heading, PATH_HEADINGS))
+    rows = (re.split(r"[,;\t|]", line) for line in read_text(file)[:20_000].split("\n")[:20])
+    return any(
+        len(cells) > 1 and known & set(map(heading, cells)) and not any(map(is_image_name, cells)) for cells in rows
+    )
+
+
+def _without_parts(source: Source, path: Path, part: str | None) -> Source:
+    if part:
+        raise DataError(f"{path} has no part {part!r}. Leave out the colon and what follows it.")
+    return source
+
+
+def _chosen_part(name: str, part: str | None, parts: Sequence[str]) -> str:
+    if (chosen := next((known for known in parts if not part or known.casefold() == part.casefold()), None)) is None:
+        raise DataError(f"{name} has no part {part!r}. Choose from {some_of(parts)}.")
+    return chosen
+
+
+def _not_found(name: str, places: Sequence[Path]) -> str:
+    path = Path(name).expanduser()
+    where = "" if path.is_absolute() else " in " + " or ".join(dict.fromkeys(map(str, places)))
+    beside = [place / path.parent for place in places if (place / path.parent).is_dir()]
+    options = [str(path.parent / entry.name) for folder in beside for entry in folder.iterdir()]
+    options = [option for option in options if not is_litter(Path(option).name)]
+    options += ["demo", *(named.name for named in NAMED_SETS)]
+    by_name = {Path(option).name: option for option in options}
+    close = difflib.get_close_matches(path.name, by_name, n=1, cutoff=0.75)
+    mend = f"Did you mean {by_name[close[0]]}?" if close else "Check the path, or set --root (data.root in training)."
+    return f"{name} does not exist{where}. {mend}"

@@ -1,0 +1,239 @@
+"""Existing shards: this package's own, and other WebDataset tars, by path, pattern or URL."""
+
+import glob
+import gzip
+import hashlib
+import itertools
+import json
+import os
+import posixpath
+import re
+import shutil
+import tarfile
+import zlib
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from urllib.parse import urlsplit
+
+from braceexpand import UnbalancedBracesError, braceexpand
+
+from data_shards.errors import DataError
+from data_shards.image_files import is_image_name, is_litter
+from data_shards.manifest import MANIFEST_FILE, SAMPLES_FILE, Manifest, PackedSet, is_packed
+from data_shards.sources.download import download, shown
+from data_shards.sources.labels import number_classes
+from data_shards.sources.listing import Concepts, Listing, Member, Source, origin_of, printable
+from data_shards.storage import cache_folder, locked, written_atomically
+
+TAR_SUFFIXES = (".tar", ".tar.gz", ".tgz")
+MAX_SHARDS = 100_000
+_LABEL_SUFFIXES = ("cls", "cls2", "class", "label")
+_LABEL_FIELDS = ("label", "cls", "class")
+_MAX_ANNOTATION_BYTES = 2**20
+
+
+def packed_source(identity: str, folder: Callable[[], Path]) -> Source:
+    """A set that `pack` wrote."""
+    return Source(identity, lambda: _packed_listing(PackedSet(folder())), packed=folder)
+
+
+def local_tars(pattern: str, places: Sequence[Path]) -> list[Path]:
+    """The files of a brace or `*` pattern, below the first of `places` that has any."""
+    names = [os.path.expanduser(name) for name in _expanded(pattern)]  # noqa: PTH111
+    for place in places:
+        paths = [
+            place / found
+            for name in names
+            for found in (sorted(glob.glob(name, root_dir=place)) if "*" in name else [name])  # noqa: PTH207
+        ]
+        if any(path.exists() for path in paths):
+            if absent := [str(path) for path in paths if not path.is_file()]:
+                raise DataError(f"{len(absent)} of the shards of {pattern} are missing, such as {absent[0]}.")
+            return paths
+    return []
+
+
+def tar_source(paths: Sequence[Path]) -> Source:
+    """Local tar files."""
+    identity = " ".join(str(path.resolve()) for path in paths)
+    return Source(identity, lambda: _tar_listing(paths, origin_of(paths[0].parent)), lambda: paths)
+
+
+def url_source(url: str) -> Source:
+    """Tar files at an address with a brace pattern, or a packed set at the address of its folder or manifest."""
+    if not re.match(r"https?://", url, re.IGNORECASE):
+        raise DataError(f"{url!r}: only http and https addresses are read, and no command is run. Copy the files here.")
+    try:
+        urls = _expanded(url)
+        paths = [urlsplit(one).path for one in urls]
+    except ValueError as error:
+        raise DataError(f"{url!r} is not a valid address ({error}).") from None
+    if len(urls) == 1 and not paths[0].lower().endswith(TAR_SUFFIXES):
+        return packed_source(url, lambda: _fetch_packed(url))
+
+    def files() -> list[Path]:
+        return [download(one, _kept_at(one) / _file_name(path)) for one, path in zip(urls, paths, strict=True)]
+
+    def read() -> Listing:
+        try:
+            return _tar_listing(files(), posixpath.dirname(shown(urls[0])))
+        except _DamagedTarError as error:
+            error.path.unlink(missing_ok=True)  # our own copy; kept, it would hide the mended shard
+            raise
+
+    return Source(f"{_kept_at(url).name} {shown(url)}", read, files)
+
+
+def _expanded(pattern: str) -> list[str]:
+    # braceexpand builds a whole range before it yields, so an absurd one must not reach it.
+    too_many = any(abs(int(a) - int(b)) >= MAX_SHARDS for a, b in re.findall(r"([0-9]+)\.\.-?([0-9]+)", pattern))
+    try:
+        names = [] if too_many else list(itertools.islice(braceexpand(pattern), MAX_SHARDS + 1))
+    except UnbalancedBracesError:
+        raise DataError(f"{pattern!r} has unbalanced braces. Write a range like shard-{{000..015}}.tar.") from None
+    if too_many or len(names) > MAX_SHARDS:
+        raise DataError(f"{pattern!r} stands for more than the limit of {MAX_SHARDS:,} shards.")
+    return names
+
+
+def _kept_at(key: str) -> Path:
+    return cache_folder() / "downloads" / hashlib.sha256(key.encode(errors="replace")).hexdigest()[:20]
+
+
+def _file_name(url_path: str) -> str:
+    return re.sub(r"[^\w.-]", "_", posixpath.basename(url_path)).lstrip(".")[-100:] or "shard.tar"
+
+
+def _fetch_packed(url: str) -> Path:
+    parts, folder = urlsplit(url), _kept_at(url)
+    base = parts.path.removesuffix(MANIFEST_FILE).rstrip("/")
+
+    def fetch(name: str, into: Path, sha256: str | None = None) -> Path:
+        return download(parts._replace(path=f"{base}/{name}").geturl(), into, ("sha256", sha256) if sha256 else None)
+
+    with locked(folder.with_suffix(".lock")):
+        if not is_packed(folder):
+            fetched = folder / "manifest.fetched"
+            fetched.unlink(missing_ok=True)
+            manifest = Manifest.parse(fetch(MANIFEST_FILE, fetched))
+            fetch(SAMPLES_FILE, folder / SAMPLES_FILE, manifest.samples_sha256)
+            for shard in manifest.shards:
+                index = Path(shard.file).with_suffix(".idx").name
+                fetch(shard.file, folder / shard.file, shard.sha256)
+                fetch(index, folder / index, shard.index_sha256)
+            fetched.replace(folder / MANIFEST_FILE)
+    return folder
+
+
+def _packed_listing(pack: PackedSet, files: Sequence[str] | None = None) -> Listing:
+    manifest, columns = pack.manifest, pack.columns
+    rows = [row for row in range(len(pack)) if files is None or pack.shard_of(row).file in files]
+    images = [
+        Member(f"{pack.folder}/{pack.shard_of(row).file}", int(columns["offset"][row]), int(columns["length"][row]))
+        for row in rows
+    ]
+    concepts = Concepts(tuple(manifest.concept_names), tuple(manifest.concept_groups), columns["concepts"][rows])
+    names, class_names = [pack.name(row) for row in rows], tuple(manifest.class_names)
+    return Listing(manifest.origin, names, images, columns["label"][rows], class_names, concepts, tuple(manifest.notes))
+
+
+class _DamagedTarError(DataError):
+    def __init__(self, path: Path, cause: object) -> None:
+        super().__init__(f"{path} is truncated or is not a tar file ({cause}). Get a whole copy.")
+        self.path = path
+
+
+@dataclass(frozen=True)
+class _Sample:
+    shard: Path
+    name: str
+    image: Member
+    label: str | None
+
+
+def _tar_listing(paths: Sequence[Path], origin: str) -> Listing:
+    folder = paths[0].parent
+    if is_packed(folder):  # some of our own shards: their manifest knows the names of classes and concepts
+        pack = PackedSet(folder)
+        if set(paths) <= {folder / shard.file for shard in pack.manifest.shards}:
+            return _packed_listing(pack, [path.name for path in paths])
+    samples = [sample for path in paths for sample in _samples(path)]
+    bare = [sample for sample in samples if sample.label is None]
+    if 0 < len(bare) < len(samples):
+        raise DataError(
+            f"{bare[0].shard}: the sample {bare[0].name!r} has no label, but others do. Add it; -1 is unknown."
+        )
+    labels, class_names = number_classes([sample.label or "" for sample in samples])
+    names = [printable(f"{sample.shard.name}/{sample.name}") for sample in samples]
+    return Listing(origin, names, [sample.image for sample in samples], labels, class_names, Concepts.none(len(names)))
+
+
+def _samples(path: Path) -> Iterator[_Sample]:
+    """Pairs images with labels by key, wherever in the tar they lie."""
+    try:
+        images, labels = _scan(path, _uncompressed(path))
+    except (tarfile.TarError, EOFError, OSError, zlib.error) as error:
+        raise _DamagedTarError(path, str(error).splitlines()[0].rstrip(":")) from None
+    used: dict[str, str] = {}
+    for name, image in images.items():
+        folder, _, file = name.rpartition("/")
+        key = next(
+            (k for k in (name.rpartition(".")[0], posixpath.join(folder, file.split(".")[0])) if k in labels), None
+        )
+        if key is not None and used.setdefault(key, name) != name:
+            raise DataError(f"{path}: the sample {key!r} has two images, {used[key]!r} and {name!r}. Keep one.")
+        yield _Sample(path, name, image, None if key is None else labels[key])
+    if orphans := [key for key in labels if key not in used]:
+        raise DataError(f"{path}: the sample {orphans[0]!r} has a label but no image. Write each sample whole.")
+
+
+def _scan(path: Path, plain: Path) -> tuple[dict[str, Member], dict[str, str]]:
+    images: dict[str, Member] = {}
+    labels: dict[str, str] = {}
+    with plain.open("rb") as file, tarfile.open(fileobj=file, mode="r:") as tar:
+        for member in tar:
+            name = posixpath.normpath(member.name)
+            if name.startswith(("/", "../")):
+                raise DataError(f"{path}: {member.name!r} leaves the data folder. Write the shard with relative names.")
+            if not member.isfile() or any(map(is_litter, name.split("/"))):
+                continue
+            key, _, suffix = name.rpartition(".")
+            if is_image_name(name):
+                if name in images:
+                    raise DataError(f"{path} holds {name!r} twice. Give each sample its own key.")
+                images[name] = Member(str(plain), member.offset_data, member.size)
+            elif suffix in (*_LABEL_SUFFIXES, "json") and member.size <= _MAX_ANNOTATION_BYTES:
+                label = _label(os.pread(file.fileno(), member.size, member.offset_data), suffix, path, name)
+                if label is not None and (suffix != "json" or key not in labels):
+                    labels[key] = label
+        # tarfile stops without a word at a cut between two members; a whole tar ends in a block of zeros.
+        if os.pread(file.fileno(), tarfile.BLOCKSIZE, tar.offset) != bytes(tarfile.BLOCKSIZE):
+            raise EOFError("its end is missing")
+    return images, labels
+
+
+def _label(data: bytes, suffix: str, path: Path, name: str) -> str | None:
+    try:
+        if suffix != "json":
+            if not (text := data.decode().strip()).isprintable():
+                raise ValueError("not text")
+            return text
+        fields = json.loads(data)
+    except (ValueError, RecursionError) as error:
+        raise DataError(f"{path}: cannot read {name!r} ({error}). Write labels as text.") from None
+    values = [fields.get(field) for field in _LABEL_FIELDS] if isinstance(fields, dict) else []
+    return next((str(value) for value in values if isinstance(value, str | int | float)), None)
+
+
+def _uncompressed(path: Path) -> Path:
+    """Images are read by offset, so a compressed tar is unpacked into the cache."""
+    with path.open("rb") as file:
+        if file.read(2) != b"\x1f\x8b":
+            return path.absolute()
+    plain = _kept_at(f"{path.resolve()} {path.stat().st_size} {path.stat().st_ctime_ns}").with_suffix(".tar")
+    with locked(plain.with_suffix(".lock")):
+        if not plain.is_file():
+            with gzip.open(path) as source, written_atomically(plain) as target:
+                shutil.copyfileobj(source, target)
+    return plain
