@@ -1,0 +1,39 @@
+PYTHON ?= python3
+VENV := .venv
+BIN := $(VENV)/bin
+EXTRAS := dev,deepspeed,onnx
+ifeq ($(shell uname -s),Linux)
+EXTRAS := $(EXTRAS),dali
+endif
+
+.PHONY: demo test lint cluster-check gpu-check
+
+demo: $(VENV)/.installed
+	$(BIN)/conceptshift train
+
+test: lint
+	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist loadfile
+
+lint: $(VENV)/.installed-extras
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+# Needs root, and Debian's slurmctld, slurmd, slurm-client, munge and iproute2.
+cluster-check: $(VENV)/.installed-extras
+	$(BIN)/pytest -m cluster -v --durations 5 tests/cluster
+
+# Installs nothing, so that it runs without a network: it uses .venv if there is one, and otherwise $(PYTHON).
+gpu-check:
+	PYTHONPATH=.:kernels:$$PYTHONPATH $(or $(wildcard $(BIN)/python),$(PYTHON)) -m benchmarks.gpu_check --out $(or $(OUT),runs/gpu-check)
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.installed: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install -e .
+	touch $@
+
+$(VENV)/.installed-extras: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install -e ".[$(EXTRAS)]"
+	touch $(VENV)/.installed $@

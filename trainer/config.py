@@ -1,0 +1,184 @@
+"""Typed settings of a run. The text under each field is what `conceptshift train --help` shows."""
+
+import dataclasses
+import typing
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BaseModel, ConfigDict, Field, create_model, model_validator
+from pydantic import NonNegativeFloat as NonNegativeFloat
+from pydantic import NonNegativeInt as NonNegativeInt
+from pydantic import PositiveFloat as PositiveFloat
+from pydantic import PositiveInt as PositiveInt
+
+from data_shards import View
+
+Share = Annotated[float, Field(ge=0, le=1)]
+
+
+class Section(BaseModel):
+    """A group of settings."""
+
+    model_config = ConfigDict(extra="forbid", allow_inf_nan=False, coerce_numbers_to_str=True, defer_build=True)
+
+
+class Data(Section):
+    root: str = "data"
+    """Where named data sets and relative paths are looked for first; public sets are downloaded into it."""
+    source: str | list[str] | None = None
+    """Labelled images: packed shards or anything `pack` reads. A list gives several source domains."""
+    target: str | None = None
+    """Images of the new domain. Their labels, if any, are used only for `data.shots`."""
+    test: str | None = None
+    """Labelled images of the new domain, to report scores. They never train, stop or select."""
+    concepts: str | None = None
+    """A table of concepts by class or by image."""
+    image_size: Annotated[int, Field(ge=8, le=2048)] | Literal["auto"] = "auto"
+    """Side in pixels; auto is 32 for images of up to 64 pixels, and otherwise their size up to 224."""
+    shots: NonNegativeInt = 0
+    """Labelled target images per class, drawn from `data.target`; 0: none."""
+    validation_shots: NonNegativeInt = 3
+    """Further target images per class drawn for validation, when `data.shots` is set."""
+    labelled: str | None = None
+    """A published list of labelled target images, used in place of a draw."""
+    validation: str | None = None
+    """A published list of target validation images, used in place of a draw."""
+    drop_overlap: bool = False
+    """Leave test images that published lists also label or validate on out of the score. Drawn ones always are."""
+    development: NonNegativeInt = 0
+    """Hold this many target images out of training and score them in place of `data.test`; for tuning."""
+    source_validation: Annotated[float, Field(ge=0, lt=1)] = 0.0
+    """Share of the source held out for validation."""
+    split_seed: NonNegativeInt = 0
+    """Seed of the few-shot, validation and development draws."""
+    skip_broken: bool = False
+    """Go on without missing or unreadable images."""
+
+
+class Network(Section):
+    pretrained: bool = True
+    """Start a timm or transformers backbone from its published weights."""
+    batch_norm: Literal["per_rank", "synchronised", "frozen"] = "per_rank"
+    """Whose statistics batch norm uses: the rank's batch, the global batch, or the stored ones."""
+    frozen_layers: NonNegativeInt = 0
+    """How many of the backbone's lowest layers (the stem, then its blocks) are not trained."""
+    activation_checkpointing: bool = False
+    """Recompute the backbone's activations in the backward pass, to save memory."""
+    instance_norm: bool = False
+    """Standardise every image by its own mean and spread in each channel."""
+    mean: float | None = None
+    """Mean subtracted from pixels in 0..1; the default is the backbone's own."""
+    std: PositiveFloat | None = None
+    """Spread that pixels are divided by; the default is the backbone's own."""
+
+
+class Optim(Section):
+    name: Literal["adam", "adamw", "sgd"] = "adam"
+    """The optimiser; sgd uses Nesterov momentum."""
+    lr: PositiveFloat = 1e-3
+    """Peak learning rate."""
+    backbone_lr_scale: NonNegativeFloat = 0.1
+    """Factor on the rate of a pretrained backbone."""
+    layer_decay: Annotated[float, Field(gt=0, le=1)] = 1.0
+    """Factor on the rate from each backbone layer to the one below it."""
+    weight_decay: NonNegativeFloat = 1e-5
+    """Coupled L2 for adam and sgd, decoupled for adamw."""
+    momentum: Annotated[float, Field(gt=0, lt=1)] = 0.9
+    """Momentum of sgd, or Adam's first beta."""
+    schedule: Literal["cosine", "inverse", "constant"] = "cosine"
+    """How the rate falls; inverse is (1 + decay_rate * step) ** -0.75."""
+    decay_rate: NonNegativeFloat = 1e-3
+    """Rate of the inverse schedule."""
+    warmup_steps: NonNegativeInt = 0
+    """Steps over which the rate rises linearly."""
+    clip: NonNegativeFloat = 0.0
+    """Largest global gradient norm; 0: no clipping."""
+
+
+class _ViewSection(Section):
+    def at(self, size: int) -> View:
+        return View(size=size, **self.model_dump())
+
+    @model_validator(mode="after")
+    def _is_a_view(self) -> Self:
+        self.at(32)
+        return self
+
+
+# The fields of data_shards.View, less its size, which `data.image_size` sets for all views at once.
+_view_types = typing.get_type_hints(View)
+_view_fields: dict[str, Any] = {
+    field.name: (_view_types[field.name], field.default) for field in dataclasses.fields(View) if field.name != "size"
+}
+if typing.TYPE_CHECKING:
+    ViewSection = _ViewSection
+else:
+    ViewSection = create_model("ViewSection", __base__=_ViewSection, **_view_fields)
+
+
+class Views(Section):
+    train: ViewSection = Field(default_factory=ViewSection)
+    """The view that is classified in training."""
+    target: ViewSection | None = None
+    """Replaces `views.train` for target images."""
+    strong: ViewSection = Field(default_factory=ViewSection)
+    """The heavily augmented view of contrastive and consistency losses."""
+    eval: ViewSection = Field(default_factory=ViewSection)
+    """The view of evaluation and prediction."""
+
+
+class Distributed(Section):
+    timeout: PositiveInt = 300
+    """Seconds a rank waits for the others in training before it ends the job."""
+    startup_timeout: PositiveInt = 7200
+    """Seconds a rank waits for the others to pack data, download and build."""
+    offload_optimizer: bool = False
+    """Keep optimiser state in host memory (ZeRO only)."""
+
+
+class Config(Section):
+    method: str = "concept_uda"
+    """What to train; each method's own settings are listed below."""
+    backbone: str = "auto"
+    """small, lenet, a timm name or a transformers name; auto is small up to 32 pixels and resnet18 above."""
+    steps: PositiveInt = 2000
+    """Optimiser steps. Raising it continues a finished run."""
+    batch_size: PositiveInt = 32
+    """Images per domain in a step, over all ranks together."""
+    accumulate: PositiveInt = 1
+    """Micro-batches that a step's batch is cut into."""
+    seed: Annotated[int, Field(ge=0, lt=2**32)] = 0
+    """Seed of the weights, the sample order and the views."""
+    run_dir: str = "runs/default"
+    """Where results go; the default is runs/<recipe> or runs/<method>. Running the same command again resumes."""
+    precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
+    """auto is the launcher's choice if it made one, otherwise bf16 on a GPU (fp16 on old ones) and fp32 on a CPU."""
+    loader: Literal["auto", "dali", "workers", "memory"] = "auto"
+    """How images are decoded."""
+    workers: NonNegativeInt | None = None
+    """Decoding processes per rank; the default depends on the cores at hand."""
+    checkpoint_every: PositiveInt = 500
+    """Steps between checkpoints."""
+    keep_checkpoints: PositiveInt = 3
+    """How many of the newest checkpoints are kept."""
+    log_every: PositiveInt = 50
+    """Steps between writes to TensorBoard."""
+    eval_every: PositiveInt = 500
+    """Steps between evaluations."""
+    eval_batch_size: PositiveInt = 128
+    """Images per rank in an evaluation batch."""
+    select: Literal["last", "validation", "source_validation", "information"] = "last"
+    """Which evaluated step becomes the model: the last, or the best by a score that needs no test label."""
+    patience: NonNegativeInt = 0
+    """Stop after this many evaluations without a better `select` score; 0: never."""
+    data: Data = Field(default_factory=Data)
+    network: Network = Field(default_factory=Network)
+    optim: Optim = Field(default_factory=Optim)
+    views: Views = Field(default_factory=Views)
+    distributed: Distributed = Field(default_factory=Distributed)
+    options: dict[str, Any] = Field(default_factory=dict)
+
+    def as_written(self) -> dict[str, Any]:
+        """The settings as a recipe spells them, with the method's own under the method's name."""
+        values = self.model_dump(mode="json")
+        values[self.method] = values.pop("options")
+        return values

@@ -1,0 +1,1 @@
+"""The one training loop and what surrounds it. It knows no particular method."""

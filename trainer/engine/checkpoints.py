@@ -1,0 +1,159 @@
+"""Checkpoints: whole tensors in safetensors files, which any engine and world size can read."""
+
+import hashlib
+import json
+import logging
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from safetensors import SafetensorError
+from safetensors.torch import load_file, save_file
+from torch import Tensor
+
+from trainer.engine.stepper import OptimizerState
+from trainer.errors import InputError, TrainingError
+from trainer.files import atomic, remove
+
+FORMAT_VERSION = 1
+_STATE = "state.json"
+_log = logging.getLogger(__name__)
+
+
+@dataclass
+class Checkpoint:
+    step: int
+    weights: dict[str, Tensor]
+    """The method's parameters and buffers."""
+    optimizer: OptimizerState
+    selected_weights: dict[str, Tensor]
+    """The best model so far, when a score chooses it."""
+    notes: dict[str, Any]
+    """Small state as JSON: the data's fingerprints, past evaluations, the throughput."""
+
+
+class Checkpoints:
+    """The `checkpoints/` folder of a run. Only the first rank writes; it does so while training goes on."""
+
+    def __init__(self, folder: Path, keep: int) -> None:
+        self.folder, self.keep = folder, keep
+        self._thread = ThreadPoolExecutor(1, thread_name_prefix="checkpoint")
+        self._writing: Future[None] | None = None
+
+    def all(self) -> list[Path]:
+        """Oldest first."""
+        return sorted(path for path in self.folder.glob("step-*") if path.name.removeprefix("step-").isdigit())
+
+    def newest_whole(self) -> Path | None:
+        """The checkpoint to resume from. Damaged ones after it are set aside, not deleted."""
+        damaged = {}
+        for path in reversed(self.all()):
+            if damage := _damage(path):
+                damaged[path] = damage
+                continue
+            for bad, cause in damaged.items():
+                _log.warning("%s is damaged (%s); resuming from %s.", bad, cause, path.name)
+                remove(bad.with_name(f"damaged-{bad.name}"))
+                bad.rename(bad.with_name(f"damaged-{bad.name}"))
+            return path
+        if damaged:
+            raise InputError(
+                f"Every checkpoint in {self.folder} is damaged ({next(iter(damaged.values()))}). "
+                "Restore one from a copy, or choose another run_dir to start again."
+            )
+        return None
+
+    def save(self, checkpoint: Checkpoint) -> None:
+        for name, tensor in (checkpoint.weights | checkpoint.optimizer.tensors).items():
+            if not tensor.isfinite().all():
+                raise TrainingError(f"{name} is not finite at step {checkpoint.step}. {self.advice()}")
+        self.wait()
+        self._writing = self._thread.submit(self._write, checkpoint)
+
+    def advice(self) -> str:
+        """What to tell a user whose run diverged."""
+        self.wait()
+        kept = f"The last good checkpoint is {self.all()[-1]}." if self.all() else "No checkpoint had been written."
+        return f"{kept} Try a lower optim.lr or set optim.clip, in a new run_dir."
+
+    def raise_if_failed(self) -> None:
+        if self._writing is not None and self._writing.done():
+            self.wait()
+
+    def wait(self) -> None:
+        writing, self._writing = self._writing, None
+        if writing is not None:
+            writing.result()
+
+    def _write(self, checkpoint: Checkpoint) -> None:
+        path = self.folder / f"step-{checkpoint.step:08d}"
+        optimizer = dict(vars(checkpoint.optimizer))
+        files = {
+            "weights.safetensors": checkpoint.weights,
+            "optimizer.safetensors": optimizer.pop("tensors"),
+            "selected.safetensors": checkpoint.selected_weights,
+        }
+        try:
+            for leftover in self.folder.glob(".partial-*"):
+                remove(leftover)
+            with atomic(path) as partial:
+                partial.mkdir()
+                for name, tensors in files.items():
+                    save_file(tensors, partial / name)
+                state = {
+                    "format": "conceptshift-checkpoint",
+                    "version": FORMAT_VERSION,
+                    "step": checkpoint.step,
+                    "optimizer": optimizer,
+                    "notes": checkpoint.notes,
+                    "sha256": {name: _file_digest(partial / name) for name in files},
+                }
+                (partial / _STATE).write_text(json.dumps(state | {"own_sha256": _state_digest(state)}, indent=1))
+        except (OSError, SafetensorError) as error:
+            raise TrainingError(
+                f"{path} could not be written ({error}). Earlier checkpoints are unharmed: "
+                "free some disk space and run the same command again."
+            ) from error
+        for old in self.all()[: -self.keep]:
+            # Renamed first, so that a kill leaves no half-deleted folder that looks like a checkpoint.
+            remove(old.rename(old.with_name(f".partial-{old.name}")))
+
+
+def read_checkpoint(path: Path) -> Checkpoint:
+    if not path.is_dir():
+        raise InputError(f"{path} is not visible to every rank. Put run_dir on a file system that all nodes share.")
+    state = json.loads((path / _STATE).read_bytes())
+    return Checkpoint(
+        state["step"],
+        load_file(path / "weights.safetensors"),
+        OptimizerState(load_file(path / "optimizer.safetensors"), **state["optimizer"]),
+        load_file(path / "selected.safetensors"),
+        state["notes"],
+    )
+
+
+def _damage(path: Path) -> str | None:
+    try:
+        state = json.loads((path / _STATE).read_bytes())
+        if state["version"] > FORMAT_VERSION:
+            raise InputError(f"{path} has format version {state['version']}. Upgrade conceptshift to resume it.")
+        if state.pop("own_sha256") != _state_digest(state):
+            return f"{_STATE} does not match its checksum"
+        for name, digest in state["sha256"].items():
+            if _file_digest(path / name) != digest:
+                return f"{name} does not match its checksum"
+    except FileNotFoundError as error:
+        return f"{Path(error.filename).name} is missing"
+    except (json.JSONDecodeError, UnicodeDecodeError, KeyError, TypeError):
+        return f"{_STATE} cannot be read"
+    return None
+
+
+def _file_digest(file: Path) -> str:
+    with file.open("rb") as stream:
+        return hashlib.file_digest(stream, "sha256").hexdigest()
+
+
+def _state_digest(state: dict[str, Any]) -> str:
+    return hashlib.sha256(json.dumps(state, sort_keys=True).encode()).hexdigest()

@@ -1,0 +1,69 @@
+"""Joins what a method asks for with the data that the user gave."""
+
+from collections.abc import Generator, Mapping
+
+import numpy as np
+
+from data_shards import Batch, ImageSet, Stream, View, choose_loader, train_batches
+from data_shards.order import rows_at, step_positions
+from trainer.config import Config
+from trainer.engine.launch import Launch
+from trainer.engine.splits import Splits
+from trainer.errors import InputError
+from trainer.methods.base import Need, StreamName
+
+_MISSING = {
+    "target": "unlabelled target images. Give them with --data.target",
+    "labelled": "a few labelled target images. Set --data.shots, or give a list with --data.labelled",
+}
+
+
+class Feed:
+    def __init__(self, config: Config, splits: Splits, needs: Mapping[StreamName, Need], launch: Launch) -> None:
+        self.config, self.launch = config, launch
+        self.size = int(config.data.image_size)
+        self.eval_view = config.views.eval.at(self.size)
+        available = splits.sets()
+        if splits.labelled is not None and "labelled" not in needs:
+            raise InputError(
+                f"{config.method} uses no labelled target images. Set --data.shots 0 and leave data.labelled out."
+            )
+        self.streams: dict[str, Stream] = {}
+        for name, need in needs.items():
+            if name in available:
+                views = {view: self._view(name, view) for view in need.views}
+                self.streams[name] = Stream(available[name], config.batch_size, views, need.random_draws)
+            elif not need.optional:
+                raise InputError(f"{config.method} needs {_MISSING[name]}.")
+        self.loader = choose_loader(config.loader, available.values(), self.size, launch.device)
+
+    def _view(self, stream: str, name: str) -> View:
+        views = self.config.views
+        if name == "train":
+            return (views.train if stream == "source" else views.target or views.train).at(self.size)
+        return {"strong": views.strong, "strong2": views.strong}[name].at(self.size)
+
+    @property
+    def images(self) -> dict[str, ImageSet]:
+        return {name: stream.images for name, stream in self.streams.items()}
+
+    @property
+    def batch_sizes(self) -> dict[str, int]:
+        return {name: stream.batch_size for name, stream in self.streams.items()}
+
+    def batches(self, start_step: int) -> Generator[dict[str, Batch], None, None]:
+        return train_batches(
+            self.streams,
+            loader=self.loader,
+            seed=self.config.seed,
+            start_step=start_step,
+            rank=self.launch.rank,
+            world_size=self.launch.world_size,
+            device=self.launch.device,
+            workers=self.config.workers,
+        )
+
+    def global_labels(self, step: int, stream: str) -> np.ndarray:
+        images = self.streams[stream].images
+        positions = step_positions(step, self.config.batch_size)
+        return images.labels[rows_at(positions, len(images), self.config.seed, stream)]

@@ -1,0 +1,131 @@
+"""Starts Accelerate as the launcher asked, and refuses what would silently be something else."""
+
+import os
+from dataclasses import dataclass
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+from accelerate import Accelerator
+from accelerate.utils import InitProcessGroupKwargs
+
+from trainer.config import Config
+from trainer.errors import InputError, import_extra
+
+_LAUNCHER_PRECISION = {"no": None, "bf16": "bf16", "fp16": "fp16"}
+
+
+def _asked(variable: str) -> bool:
+    return os.environ.get(variable, "").lower() in ("1", "true", "yes")
+
+
+@dataclass(frozen=True)
+class Launch:
+    """What the launcher asked for, known before the ranks meet."""
+
+    rank: int
+    world_size: int
+    device: torch.device
+    precision: str
+    deepspeed: bool
+
+    @classmethod
+    def read(cls, config: Config) -> "Launch":
+        world_size = int(os.environ.get("WORLD_SIZE", 1))
+        device = _device()
+        launch = cls(
+            int(os.environ.get("RANK", 0)),
+            world_size,
+            device,
+            _precision(config.precision, device),
+            _asked("ACCELERATE_USE_DEEPSPEED"),
+        )
+        launch._check(config)
+        return launch
+
+    def _check(self, config: Config) -> None:
+        parts = self.world_size * config.accumulate
+        if config.batch_size % parts:
+            raise InputError(
+                f"batch_size: {config.batch_size} cannot be cut evenly among {self.world_size} ranks and "
+                f"{config.accumulate} micro-batches. Use a multiple of {parts}."
+            )
+        if _asked("ACCELERATE_USE_FSDP") or _asked("ACCELERATE_USE_MEGATRON_LM"):
+            raise InputError("The launcher asks for FSDP or Megatron, which are not supported. Use launch/zero3.yaml.")
+        if config.distributed.offload_optimizer and not self.deepspeed:
+            raise InputError("distributed.offload_optimizer needs ZeRO. Launch with --config_file launch/zero2.yaml.")
+        # Both change the result, so they belong to the experiment's settings and not to the launch line.
+        for variable, setting, value, neutral in (
+            ("ACCELERATE_GRADIENT_ACCUMULATION_STEPS", "accumulate", config.accumulate, 1),
+            ("ACCELERATE_GRADIENT_CLIPPING", "optim.clip", config.optim.clip, 0),
+        ):
+            given = os.environ.get(variable, "auto")
+            if given not in ("auto", "none") and float(given) not in (value, neutral):
+                raise InputError(f"The launcher asks for {given} where {setting} is {value}. Add --{setting} {given}.")
+        if self.world_size == 1 and int(os.environ.get("SLURM_STEP_NUM_TASKS", 1)) > 1:
+            raise InputError("srun started several tasks that each run alone. Use launch/job.sbatch.")
+
+    def start(self, config: Config) -> Accelerator:
+        """Meet the other ranks."""
+        on_cpu = self.device.type == "cpu"
+        if self.deepspeed:
+            deepspeed = import_extra("deepspeed", "deepspeed")
+            import_extra("transformers", "deepspeed")
+            if on_cpu:
+                # An optional shared-memory op that takes minutes to compile and leaves a stale lock when killed.
+                deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+        meeting = InitProcessGroupKwargs(
+            backend="gloo" if on_cpu else "nccl", timeout=timedelta(seconds=config.distributed.startup_timeout)
+        )
+        if self.deepspeed:
+            os.environ.pop("ACCELERATE_USE_CPU", None)
+        accelerator = Accelerator(
+            # Without this flag CPU processes each run alone; with it DeepSpeed is dropped. Both happen silently.
+            cpu=on_cpu and not self.deepspeed,
+            # The engine applies autocast and loss scaling itself, in the same way under DDP and ZeRO.
+            mixed_precision="no",
+            kwargs_handlers=[meeting] if "LOCAL_RANK" in os.environ else [],
+        )
+        got = accelerator.num_processes, accelerator.distributed_type == "DEEPSPEED", accelerator.device.type
+        if got != (self.world_size, self.deepspeed, self.device.type):
+            raise InputError(
+                f"The launcher asked for {self.world_size} ranks on {self.device.type}"
+                f"{' with DeepSpeed' if self.deepspeed else ''}, but Accelerate started {accelerator.num_processes} "
+                f"on {accelerator.device.type} as {accelerator.distributed_type.value}. Use a file from launch/."
+            )
+        return accelerator
+
+
+def shorten_timeout(seconds: int) -> None:
+    """Start-up is over: from now on a rank that stays silent this long ends the job."""
+    if dist.is_initialized():
+        dist.barrier()
+        set_timeout = getattr(dist, "set_timeout", None) or dist.distributed_c10d._set_pg_timeout
+        set_timeout(timedelta(seconds=seconds))
+
+
+def _device() -> torch.device:
+    if _asked("ACCELERATE_USE_CPU") or not torch.cuda.is_available():
+        return torch.device("cpu")
+    index = int(os.environ.get("LOCAL_RANK", 0))
+    if index >= torch.cuda.device_count():
+        raise InputError(
+            f"The launcher started more processes than this machine's {torch.cuda.device_count()} GPUs. "
+            "Lower --num_processes."
+        )
+    torch.cuda.set_device(index)
+    return torch.device("cuda", index)
+
+
+def _precision(setting: str, device: torch.device) -> str:
+    word = os.environ.get("ACCELERATE_MIXED_PRECISION", "no").lower()
+    if word not in _LAUNCHER_PRECISION:
+        raise InputError(f"The launcher asks for {word}, which is not supported. Use --mixed_precision bf16.")
+    asked = _LAUNCHER_PRECISION[word]
+    if asked and setting not in ("auto", asked):
+        raise InputError(f"The launcher asks for {asked}, but precision is {setting}. Set only one of them.")
+    if asked or setting != "auto":
+        return asked or setting
+    if device.type == "cpu":
+        return "fp32"
+    return "bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp16"

@@ -1,0 +1,116 @@
+"""The one training loop."""
+
+import contextlib
+import functools
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from trainer.config import Config
+from trainer.engine.checkpoints import Checkpoint, Checkpoints
+from trainer.engine.collectives import rank
+from trainer.engine.feed import Feed
+from trainer.engine.monitor import Monitor, Throughput
+from trainer.engine.optimizer import learning_rate
+from trainer.engine.stepper import Stepper
+from trainer.engine.stopping import StopRequests
+from trainer.engine.tally import NonFiniteLoss, Tally
+from trainer.errors import TrainingError
+from trainer.evaluation.selection import Selection
+from trainer.methods.base import Batches, Step
+
+
+class Loop:
+    def __init__(
+        self,
+        config: Config,
+        stepper: Stepper,
+        feed: Feed,
+        selection: Selection,
+        checkpoints: Checkpoints,
+        notes: dict[str, Any],
+        step: int,
+    ) -> None:
+        self.config, self.stepper, self.feed = config, stepper, feed
+        self.selection, self.checkpoints, self.notes = selection, checkpoints, notes
+        self.step = step
+        self._tally = Tally()
+
+    @property
+    def finished(self) -> bool:
+        return self.step >= self.config.steps or self.selection.out_of_patience
+
+    def run(self) -> int:
+        """Train until the run is finished or asked to stop. Returns the exit status."""
+        config = self.config
+        with contextlib.ExitStack() as stack:
+            batches = stack.enter_context(contextlib.closing(self.feed.batches(self.step)))
+            stop = stack.enter_context(StopRequests(config.distributed.timeout))
+            self._monitor = None
+            if rank() == 0:
+                self._monitor = stack.enter_context(Monitor(Path(config.run_dir), self.step, config.steps))
+            images = self.stepper.method.backbone_images(self.feed.batch_sizes)
+            self._throughput = Throughput(self.stepper.device, images, config.steps - self.step)
+            stack.callback(self.checkpoints.wait)
+            while not self.finished:
+                self._take_step(batches)
+                stopping = stop.agreed()
+                self._between_steps(stopping)
+                if stopping and not self.finished:
+                    self.checkpoints.wait()
+                    return stop.acknowledge()
+        return 0
+
+    def _take_step(self, batches: Iterator[Batches]) -> None:
+        began = time.perf_counter()
+        batch = next(batches)
+        waited = time.perf_counter() - began
+        self._seed_dropout()
+        step = Step(self.step, self.config.steps, functools.partial(self.feed.global_labels, self.step))
+        self._tally.add(self.stepper.step(batch, step))
+        self.step += 1
+        self._throughput.count_step(waited)
+        if self._monitor:
+            self._monitor.advance()
+
+    def _seed_dropout(self) -> None:
+        """Randomness inside the model depends on the step alone, so a checkpoint needs no generator state."""
+        seed = int(np.random.SeedSequence([self.config.seed, self.step, rank()]).generate_state(1)[0])
+        torch.default_generator.manual_seed(seed)
+        if self.stepper.device.type == "cuda":
+            torch.cuda.manual_seed(seed)
+
+    def _between_steps(self, stopping: bool) -> None:
+        config = self.config
+        evaluating = self.step % config.eval_every == 0 or self.step == config.steps
+        saving = self.step % config.checkpoint_every == 0 or stopping
+        if evaluating or saving or self.step % config.log_every == 0:
+            self._log()
+        if evaluating:
+            with self._throughput.paused():
+                scores = self.selection.evaluate(self.step)
+            if self._monitor:
+                self._monitor.log_evaluation(self.step, scores)
+        if saving or self.finished:
+            self._save()
+
+    def _log(self) -> None:
+        try:
+            values = self._tally.read(self.stepper.value_names, self.step)
+        except NonFiniteLoss as error:
+            raise TrainingError(f"{error} {self.checkpoints.advice()}") from None
+        self.checkpoints.raise_if_failed()
+        if self._monitor:
+            values["train/learning_rate"] = learning_rate(self.config.optim, self.step - 1, self.config.steps)
+            self._monitor.log_training(self.step, values, self._throughput.window())
+
+    def _save(self) -> None:
+        weights, optimizer = self.stepper.weights(self.stepper.method), self.stepper.optimizer_state()
+        self.notes["speed"] = self._throughput.overall() or self.notes.get("speed", {})
+        if rank() == 0:
+            notes = self.notes | {"evaluations": list(self.selection.history)}
+            self.checkpoints.save(Checkpoint(self.step, weights, optimizer, self.selection.weights, notes))

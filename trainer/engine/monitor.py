@@ -1,0 +1,111 @@
+"""What the user watches: the progress bar, TensorBoard and the throughput."""
+
+import contextlib
+import time
+from collections.abc import Iterator, Mapping
+from datetime import timedelta
+from pathlib import Path
+from typing import Any, Self
+
+import torch
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
+from torch.utils.tensorboard import SummaryWriter
+
+from trainer.recipes import flatten
+
+_WARM_UP_STEPS = 10
+_SECONDS_BETWEEN_LINES = 15
+
+
+class Throughput:
+    """Times the steps after warm-up. Data, logging and checkpoints count; evaluation does not."""
+
+    def __init__(self, device: torch.device, images_per_step: int, steps_left: int) -> None:
+        self._device, self._images_per_step = device, images_per_step
+        self._warm_up = min(_WARM_UP_STEPS, steps_left // 2)
+        self._steps = self._window_steps = 0
+        self._waited = self._window_waited = 0.0
+        self._start = self._window_start = self._now()
+
+    def _now(self) -> float:
+        if self._device.type == "cuda":
+            torch.cuda.synchronize(self._device)
+        return time.perf_counter()
+
+    def count_step(self, waited_for_data: float) -> None:
+        self._steps, self._window_steps = self._steps + 1, self._window_steps + 1
+        self._waited, self._window_waited = self._waited + waited_for_data, self._window_waited + waited_for_data
+        if self._steps == self._warm_up:
+            self._warm_up, self._steps, self._waited, self._start = 0, 0, 0.0, self._now()
+
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[None]:
+        began = self._now()
+        yield
+        pause = self._now() - began
+        self._start, self._window_start = self._start + pause, self._window_start + pause
+
+    def window(self) -> dict[str, float]:
+        """The figures since the last call."""
+        now = self._now()
+        figures = self._figures(self._window_steps, self._window_waited, now - self._window_start)
+        self._window_steps, self._window_waited, self._window_start = 0, 0.0, now
+        return figures
+
+    def overall(self) -> dict[str, float]:
+        return self._figures(self._steps, self._waited, self._now() - self._start)
+
+    def _figures(self, steps: int, waited: float, seconds: float) -> dict[str, float]:
+        if not steps:
+            return {}
+        return {
+            "images_per_second": steps * self._images_per_step / seconds,
+            "seconds_per_step": seconds / steps,
+            "data_wait_share": waited / seconds,
+        }
+
+
+class Monitor:
+    """Shows a bar on a terminal and plain lines in a log file. Only the first rank has one."""
+
+    def __init__(self, run_dir: Path, start: int, steps: int) -> None:
+        # purge_step hides what an earlier, interrupted run logged after the checkpoint that this one resumes from.
+        self.writer = SummaryWriter(str(run_dir / "tensorboard"), purge_step=start + 1, flush_secs=10)
+        self._console = Console(highlight=False)
+        columns = BarColumn(), MofNCompleteColumn(), TextColumn("{task.description}"), TimeRemainingColumn()
+        self._bar = Progress(
+            *columns, console=self._console, disable=not self._console.is_terminal, transient=True, refresh_per_second=2
+        )
+        self._task = self._bar.add_task("", total=steps, completed=start)
+        self._steps = steps
+        self._next_line = 0.0
+
+    def __enter__(self) -> Self:
+        self._bar.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._console.is_terminal:
+            self._bar.stop()
+        self.writer.close()
+
+    def advance(self) -> None:
+        self._bar.advance(self._task)
+
+    def log_training(self, step: int, values: Mapping[str, float], speed: Mapping[str, float]) -> None:
+        self._write(step, {**values, "speed": speed})
+        status = f"loss {values['loss/total']:.3f}  {speed['images_per_second']:,.0f} images/s"
+        self._bar.update(self._task, description=status)
+        if not self._console.is_terminal and time.monotonic() > self._next_line:
+            self._next_line = time.monotonic() + _SECONDS_BETWEEN_LINES
+            left = timedelta(seconds=round((self._steps - step) * speed["seconds_per_step"]))
+            print(f"step {step}/{self._steps}  {status}  {left} left", flush=True)
+
+    def log_evaluation(self, step: int, scores: Mapping[str, Any]) -> None:
+        self._write(step, scores)
+
+    def _write(self, step: int, values: Mapping[str, Any]) -> None:
+        for key, value in flatten(values).items():
+            if isinstance(value, float) and key.count(".") < 2:
+                self.writer.add_scalar(key.replace(".", "/"), value, step)

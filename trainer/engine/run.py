@@ -1,0 +1,157 @@
+"""A run from its settings to its results. Quick checks come first, then slow work, then the ranks meet."""
+
+import contextlib
+import logging
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from accelerate import Accelerator
+
+import concept_kernels
+from trainer.config import Config
+from trainer.engine import batch_norm, run_folder
+from trainer.engine.checkpoints import Checkpoint, Checkpoints, read_checkpoint
+from trainer.engine.collectives import from_first_rank, gather_rows
+from trainer.engine.feed import Feed
+from trainer.engine.launch import Launch, shorten_timeout
+from trainer.engine.loop import Loop
+from trainer.engine.results import write_results
+from trainer.engine.splits import Splits, check_paths, open_splits, resolve_auto
+from trainer.engine.stepper import Stepper
+from trainer.errors import InputError
+from trainer.evaluation.selection import Selection
+from trainer.methods import method_class, settings_class
+from trainer.methods.base import Method
+from trainer.models.spec import ModelSpec
+
+_log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Outcome:
+    exit_status: int
+    metrics: dict[str, Any] | None
+    """The content of metrics.json, on the first rank of a finished run."""
+
+
+def train(config: Config) -> Outcome:
+    """Train, or resume, the run that `config` describes. Under a launcher every rank calls this."""
+    launch = Launch.read(config)
+    check_paths(config.data)
+    joined_before = dist.is_initialized()
+    with run_folder.claim(config) if launch.rank == 0 else contextlib.nullcontext():
+        # Packing, downloads and builds take file locks, so they happen once and under no collective's time-out.
+        splits = open_splits(config.data, method_class(config.method).needs_concept_labels)
+        config = resolve_auto(config, splits.source)
+        if launch.rank == 0:
+            run_folder.check_same_experiment(config)
+        method = build_method(config, splits)
+        feed = Feed(config, splits, method.streams(), launch)
+        native = concept_kernels.backend(launch.device) == "native"
+        outcome = _train(config, launch, launch.start(config), method, splits, feed, native)
+    if dist.is_initialized() and not joined_before:
+        dist.barrier()  # a rank that left early could make the launcher end the one that is still writing
+        dist.destroy_process_group()
+    return outcome
+
+
+def build_method(config: Config, splits: Splits) -> Method:
+    source = splits.source
+    spec = ModelSpec(
+        config.backbone,
+        int(config.data.image_size),
+        source.class_names,
+        source.concept_names,
+        source.concept_groups,
+        config.network,
+    )
+    torch.manual_seed(config.seed)
+    return method_class(config.method)(spec, settings_class(config.method).model_validate(config.options))
+
+
+def _train(
+    config: Config, launch: Launch, accelerator: Accelerator, method: Method, splits: Splits, feed: Feed, native: bool
+) -> Outcome:
+    if launch.device.type == "cuda":
+        torch.backends.cudnn.benchmark = True
+    checkpoints = Checkpoints(Path(config.run_dir, "checkpoints"), config.keep_checkpoints)
+    resumed = _checkpoint_to_resume(config, launch, checkpoints, splits)
+    batch_norm.apply_policy(method, config.network.batch_norm)
+    if config.batch_size == launch.world_size * config.accumulate and batch_norm.local_layers(method):
+        raise InputError("batch_size leaves one image per rank, too few for batch norm. Raise it, or freeze the norm.")
+    method.to(launch.device)
+    method_facts = method.setup(feed.images, feed.eval_view, config.seed)
+    if resumed:
+        method.load_state_dict(resumed.weights)
+    stepper = _stepper_class(launch)(accelerator, method.train(), config, launch.precision)
+    stepper.restore(resumed.optimizer if resumed else None)
+
+    selection = Selection(config, stepper, splits, feed)
+    notes: dict[str, Any] = {"fingerprints": splits.training_fingerprints()}
+    if resumed:
+        notes, selection.weights = resumed.notes, resumed.selected_weights
+        selection.history = notes.pop("evaluations")
+    loop = Loop(config, stepper, feed, selection, checkpoints, notes, resumed.step if resumed else 0)
+    del resumed  # frees a copy of the weights and the optimiser's state
+
+    all_native = bool(gather_rows(torch.tensor([int(native)], device=launch.device)).all())
+    facts = {
+        "engine": stepper.name,
+        "world_size": launch.world_size,
+        "device": launch.device.type,
+        "precision": launch.precision,
+        "loader": feed.loader,
+        "kernels": "native" if all_native else "fallback",
+    }
+    if launch.rank == 0:
+        run_folder.write_config(config)
+        _announce(config, facts, loop.step)
+    facts |= {"resumed_from_step": loop.step, "data": splits.protocol, **method_facts}
+    shorten_timeout(config.distributed.timeout)
+
+    status = 0 if loop.finished else loop.run()
+    if not loop.finished:
+        _log.info("Stopped at step %d with a checkpoint. Run the same command again to go on.", loop.step)
+        return Outcome(status, None)
+    return Outcome(0, write_results(loop, facts))
+
+
+def _stepper_class(launch: Launch) -> type[Stepper]:
+    if not launch.deepspeed:
+        return Stepper
+    from trainer.engine.zero import ZeroStepper
+
+    return ZeroStepper
+
+
+def _checkpoint_to_resume(config: Config, launch: Launch, checkpoints: Checkpoints, splits: Splits) -> Checkpoint | None:
+    name = from_first_rank(path.name if launch.rank == 0 and (path := checkpoints.newest_whole()) else None)
+    if name is None:
+        if launch.rank == 0 and Path(config.run_dir, "metrics.json").exists():
+            raise InputError(
+                f"{config.run_dir} holds a finished run whose checkpoints are gone. Choose another run_dir."
+            )
+        return None
+    checkpoint = read_checkpoint(checkpoints.folder / name)
+    before, now = checkpoint.notes["fingerprints"], splits.training_fingerprints()
+    if changed := [split for split in before | now if before.get(split) != now.get(split)]:
+        raise InputError(
+            f"{config.run_dir} holds a run on other data: the {changed[0]} images or their labels have changed. "
+            "Choose another run_dir."
+        )
+    if checkpoint.step > config.steps:
+        raise InputError(
+            f"steps: {config.run_dir} is already at step {checkpoint.step}. Raise steps, or choose another run_dir."
+        )
+    return checkpoint
+
+
+def _announce(config: Config, facts: dict[str, Any], step: int) -> None:
+    size = config.data.image_size
+    print(f"{config.method} with {config.backbone} at {size} px, into {config.run_dir}")
+    print(", ".join(f"{key.replace('_', ' ')} {value}" for key, value in facts.items()), flush=True)
+    if step:
+        print(f"Resuming from step {step} of {config.steps}.", flush=True)

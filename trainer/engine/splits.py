@@ -1,0 +1,200 @@
+"""Opens a run's data and decides which images may train, which may select and which may only be scored."""
+
+import hashlib
+import logging
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from data_shards import DataError, ImageSet, UnmatchedTableError, check_spec, open_images
+from trainer.config import Config, Data
+from trainer.errors import InputError
+
+_log = logging.getLogger(__name__)
+_SETTINGS = ("source", "target", "labelled", "validation", "test")
+
+
+@dataclass
+class Splits:
+    source: ImageSet
+    target: ImageSet | None = None
+    """Carries no labels at all."""
+    labelled: ImageSet | None = None
+    validation: ImageSet | None = None
+    source_validation: ImageSet | None = None
+    test: ImageSet | None = None
+    test_is_development: bool = False
+    protocol: dict[str, Any] = field(default_factory=dict)
+    """Counts that a reader of the results needs."""
+
+    def sets(self) -> dict[str, ImageSet]:
+        return {name: value for name, value in vars(self).items() if isinstance(value, ImageSet)}
+
+    def training_fingerprints(self) -> dict[str, str]:
+        return {name: images.fingerprint for name, images in self.sets().items() if name != "test"}
+
+
+def check_paths(data: Data) -> None:
+    """Find every missing path before anything is packed."""
+    for setting in _SETTINGS:
+        value = getattr(data, setting) or []
+        for spec in value if isinstance(value, list) else [value]:
+            try:
+                check_spec(spec, Path(data.root).expanduser())
+            except DataError as error:
+                raise InputError(f"data.{setting}: {error}") from error
+    _concept_table(data)
+
+
+def open_splits(data: Data, needs_concept_labels: bool) -> Splits:
+    source = _open(data, "source", _concept_table(data))
+    if not len(source.class_names):
+        raise InputError(f"data.source: {data.source} has no class labels. Give a folder per class, a list or a table.")
+    if len(source.class_names) < 2:
+        raise InputError(f"data.source: {data.source} has only one class. Give at least two.")
+    if needs_concept_labels and not (source.concepts >= 0).any():
+        raise InputError(
+            f"data.source: {data.source} has no concept labels, and this method learns from them. "
+            "Give a table with --data.concepts, or use --method rce, which finds its own concepts."
+        )
+    splits = Splits(_with_labels(source, "source"))
+    if data.source_validation:
+        held_out = max(1, round(data.source_validation * len(splits.source)))
+        splits.source_validation, splits.source = _hold_out(splits.source, held_out, data, "source_validation")
+
+    target, splits.labelled, splits.validation, splits.test = (_open_like(source, data, key) for key in _SETTINGS[1:])
+    if target is not None and data.development:
+        development, target = _hold_out(target, data.development, data, "development")
+        splits.test, splits.test_is_development = _with_labels(development, "development"), True
+    drawn = target is not None and data.shots > 0 and splits.labelled is None
+    if target is not None and drawn:
+        splits.labelled, validation = _draw_shots(target, data)
+        splits.validation = splits.validation or validation
+    if target is not None:
+        splits.target = target.without_labels()
+    _settle_overlap(splits, drop=drawn or data.drop_overlap)
+    splits.protocol |= {"images": {name: len(images) for name, images in splits.sets().items()}}
+    splits.protocol |= {"classes": len(source.class_names), "shots": data.shots, "split_seed": data.split_seed}
+    splits.protocol["fingerprints"] = {name: images.fingerprint for name, images in splits.sets().items()}
+    splits.protocol["notes"] = sorted({note for images in splits.sets().values() for note in images.notes})
+    return splits
+
+
+def resolve_auto(config: Config, source: ImageSet) -> Config:
+    """Settle the image size and the backbone from the source's own images."""
+    config = config.model_copy(deep=True)
+    if config.data.image_size == "auto":
+        side = np.median(source.sizes.min(1))
+        config.data.image_size = 32 if side <= 64 else min(224, int(side) // 32 * 32)
+    if config.backbone == "auto":
+        config.backbone = "small" if config.data.image_size <= 32 else "resnet18"
+    return config
+
+
+def _concept_table(data: Data) -> Path | None:
+    if data.concepts is None:
+        return None
+    given = Path(data.concepts).expanduser()
+    for path in (Path(data.root).expanduser() / given, given):
+        if path.is_file():
+            return path
+    raise InputError(f"data.concepts: there is no file {given}. Check the path.")
+
+
+def _open(data: Data, setting: str, concepts: Path | None = None) -> ImageSet:
+    root = Path(data.root).expanduser()
+    try:
+        return open_images(getattr(data, setting), root=root, concepts=concepts, skip_broken=data.skip_broken)
+    except DataError as error:
+        raise InputError(f"data.{setting}: {error}") from error
+
+
+def _open_like(source: ImageSet, data: Data, setting: str) -> ImageSet | None:
+    """Another domain's images, numbered as the source's classes and concepts are."""
+    if not getattr(data, setting):
+        return None
+    images = _open(data, setting)
+    if not images.class_names and setting != "target":
+        raise InputError(f"data.{setting}: {getattr(data, setting)} has no class labels. Leave it out, or label it.")
+    try:
+        images.aligned_to(source.class_names, source.concept_names)
+    except DataError as error:
+        raise InputError(f"data.{setting} and data.source name their classes differently. {error}") from error
+    if setting != "target" or data.development:
+        images = _with_table(images, data, setting)
+    images = images.aligned_to(source.class_names, source.concept_names)
+    return images if setting == "target" else _with_labels(images, setting)
+
+
+def _with_table(images: ImageSet, data: Data, setting: str) -> ImageSet:
+    """The source's concept table also scores other domains, if it covers them."""
+    if data.concepts is None:
+        return images
+    try:
+        return _open(data, setting, _concept_table(data))
+    except InputError as error:
+        if not isinstance(error.__cause__, UnmatchedTableError):
+            raise
+        _log.info("%s does not cover data.%s, so those images have no concept labels.", data.concepts, setting)
+        return images
+
+
+def _with_labels(images: ImageSet, setting: str) -> ImageSet:
+    known = np.flatnonzero(images.labels >= 0)
+    if not len(known):
+        raise InputError(f"data.{setting} needs images with class labels, and there are none.")
+    if len(known) < len(images):
+        _log.warning("data.%s: %d images have no class and are left out.", setting, len(images) - len(known))
+        return images.subset(known)
+    return images
+
+
+def _shuffled(images: ImageSet, data: Data, purpose: str) -> np.ndarray:
+    salt = int.from_bytes(hashlib.sha256(purpose.encode()).digest()[:4], "big")
+    # RandomState's streams are frozen across NumPy versions, so a recorded seed always gives the same draw.
+    return np.random.RandomState([data.split_seed, salt]).permutation(len(images))
+
+
+def _hold_out(images: ImageSet, count: int, data: Data, setting: str) -> tuple[ImageSet, ImageSet]:
+    if count >= len(images):
+        raise InputError(f"data.{setting} would hold out all {len(images)} images. Lower it.")
+    order = _shuffled(images, data, setting)
+    return images.subset(np.sort(order[:count])), images.subset(np.sort(order[count:]))
+
+
+def _draw_shots(target: ImageSet, data: Data) -> tuple[ImageSet, ImageSet | None]:
+    if not (target.labels >= 0).any():
+        raise InputError(
+            f"data.shots draws labelled images from data.target, and {data.target} has no labels. "
+            "Give the labelled ones with --data.labelled, or set --data.shots 0."
+        )
+    order = _shuffled(target, data, "shots")
+    by_class = {name: order[target.labels[order] == label] for label, name in enumerate(target.class_names)}
+    if short := [f"{name} ({len(rows)})" for name, rows in by_class.items() if len(rows) < data.shots]:
+        _log.warning("data.shots: these classes have fewer than %d target images: %s", data.shots, ", ".join(short))
+    end = data.shots + (0 if data.validation else data.validation_shots)
+    labelled = np.sort(np.concatenate([rows[: data.shots] for rows in by_class.values()]))
+    validation = np.sort(np.concatenate([rows[data.shots : end] for rows in by_class.values()]))
+    return target.subset(labelled), target.subset(validation) if len(validation) else None
+
+
+def _settle_overlap(splits: Splits, drop: bool) -> None:
+    """Test images whose labels are used elsewhere are left out, or counted if published lists overlap so."""
+    used = [images.content_ids for images in (splits.labelled, splits.validation) if images is not None]
+    if splits.test is None or not used:
+        return
+    overlap = np.isin(splits.test.content_ids, np.concatenate(used))
+    count = int(overlap.sum())
+    if drop and overlap.all():
+        raise InputError("Every test image is also a few-shot or validation image. Lower data.shots or add images.")
+    if drop:
+        splits.test = splits.test.subset(np.flatnonzero(~overlap))
+    elif count:
+        _log.warning(
+            "%d test images are also in data.labelled or data.validation. They are scored, as in published "
+            "results; --data.drop_overlap true leaves them out.",
+            count,
+        )
+    splits.protocol |= {"test_images_left_out": count if drop else 0, "test_overlap": 0 if drop else count}

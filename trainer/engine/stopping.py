@@ -1,0 +1,74 @@
+"""Lets every rank stop at the same step when any of them is asked to."""
+
+import os
+import signal
+import threading
+import time
+from datetime import timedelta
+from pathlib import Path
+from typing import Any, Self
+
+import torch
+import torch.distributed as dist
+
+from trainer.engine.collectives import rank, world_size
+
+_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1)
+_BY_FILE = 255
+
+
+class StopRequests:
+    """Watches the signals, and the file named by CONCEPTSHIFT_STOP_FILE, which no launcher has to pass on."""
+
+    def __init__(self, timeout: int) -> None:
+        self._asked = self._agreed = 0
+        file = os.environ.get("CONCEPTSHIFT_STOP_FILE")
+        self._file = Path(file) if file and rank() == 0 else None
+        self._next_look = 0.0
+        # torchrun's workers outlive a launcher that is killed outright, and would keep the run folder locked.
+        self._launcher = os.getppid() if "TORCHELASTIC_RUN_ID" in os.environ else None
+        # The vote runs between hosts and is read one step later, so it never waits for the device.
+        self._group = dist.new_group(backend="gloo", timeout=timedelta(seconds=timeout)) if world_size() > 1 else None
+        self._ballot = torch.zeros(1, dtype=torch.int32)
+        self._vote: Any = None
+        self._handlers: dict[signal.Signals, Any] = {}
+
+    def __enter__(self) -> Self:
+        if threading.current_thread() is threading.main_thread():
+            self._handlers = {number: signal.signal(number, self._on_signal) for number in _SIGNALS}
+        return self
+
+    def __exit__(self, error_type: object, *_: object) -> None:
+        for number, handler in self._handlers.items():
+            signal.signal(number, handler)
+        if error_type is None and self._vote is not None:
+            self._vote.wait()
+
+    def _on_signal(self, number: int, _: object) -> None:
+        self._asked = number
+
+    def agreed(self) -> bool:
+        """Every rank calls this once a step and gets the same answer."""
+        if time.monotonic() > self._next_look:
+            self._next_look = time.monotonic() + 1
+            if self._file is not None and self._file.exists():
+                self._asked = _BY_FILE
+            elif self._launcher not in (None, os.getppid()):
+                self._asked = signal.SIGTERM
+        if self._group is None:
+            self._agreed = self._asked
+            return bool(self._agreed)
+        if self._vote is not None:
+            self._vote.wait()
+            self._agreed = int(self._ballot)
+        self._ballot.fill_(self._asked)
+        self._vote = dist.all_reduce(self._ballot, dist.ReduceOp.MAX, self._group, async_op=True)
+        return bool(self._agreed)
+
+    def acknowledge(self) -> int:
+        """Call once the checkpoint is safe; returns the exit status. Removing the file tells its maker so."""
+        if self._agreed != _BY_FILE:
+            return 128 + self._agreed
+        if self._file is not None:
+            self._file.unlink(missing_ok=True)
+        return 0

@@ -1,0 +1,1 @@
+"""Scores, interventions and the choice of a checkpoint."""

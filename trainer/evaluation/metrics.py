@@ -1,0 +1,59 @@
+"""Scores over a whole set. None depends on the batch size or the order."""
+
+from typing import Any
+
+import numpy as np
+from scipy.special import entr
+
+from data_shards import ImageSet
+from trainer.evaluation.fidelity import fidelity
+from trainer.evaluation.outputs import Outputs
+from trainer.models.classifier import Classifier
+
+
+def score(outputs: Outputs, images: ImageSet, model: Classifier) -> dict[str, Any]:
+    """Every score that the images' labels allow. `images` is numbered as the model is."""
+    scores = class_scores(outputs.probabilities.argmax(1), images.labels, images.class_names)
+    labelled = model.labelled_concepts
+    if labelled and (images.concepts >= 0).any():
+        scores |= concept_scores(outputs.concepts[:, :labelled] >= 0.5, images.concepts)
+    if outputs.concepts.shape[1] > 2:
+        scores |= fidelity(outputs.concepts, images.labels)
+    return scores
+
+
+def class_scores(predicted: np.ndarray, labels: np.ndarray, class_names: tuple[str, ...]) -> dict[str, Any]:
+    right = predicted == labels
+    per_class = {class_names[label]: float(right[labels == label].mean()) for label in np.unique(labels)}
+    return {
+        "n": len(labels),
+        "accuracy": float(right.mean()),
+        "mean_class_accuracy": float(np.mean(list(per_class.values()))),
+        "class_accuracy": per_class,
+    }
+
+
+def concept_scores(predicted: np.ndarray, truth: np.ndarray) -> dict[str, float]:
+    """Accuracy and F1 over the known entries (-1 is unknown), beside those of always answering "absent"."""
+    known = truth >= 0
+    return {
+        "concept_accuracy": float((predicted == truth)[known].mean()),
+        "concept_accuracy_always_absent": float((truth == 0)[known].mean()),
+        "concept_f1": concept_f1(predicted, truth),
+        "concept_f1_always_absent": concept_f1(np.zeros_like(predicted), truth),
+    }
+
+
+def concept_f1(predicted: np.ndarray, truth: np.ndarray) -> float:
+    """Each concept's mean F1 over "present" and "absent", where they occur or are predicted; then the mean."""
+    known = truth >= 0
+    mistakes = ((predicted != truth) & known).sum(0)
+    hits = np.stack([((predicted == value) & (truth == value)).sum(0) for value in (0, 1)])
+    counted = 2 * hits + mistakes
+    per_value = np.ma.masked_where(counted == 0, 2 * hits / np.maximum(counted, 1))
+    return float(per_value.mean(0).mean())
+
+
+def information(probabilities: np.ndarray) -> float:
+    """Mutual information between image and predicted class, in nats: high if predictions are sure and varied."""
+    return float(entr(probabilities.mean(0)).sum() - entr(probabilities).sum(1).mean())

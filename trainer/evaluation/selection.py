@@ -1,0 +1,92 @@
+"""Evaluates during training, and chooses the model without test labels."""
+
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from data_shards import ImageSet
+from trainer.config import Config
+from trainer.engine.batch_norm import share_statistics
+from trainer.engine.feed import Feed
+from trainer.engine.splits import Splits
+from trainer.engine.stepper import Stepper
+from trainer.evaluation.metrics import information, score
+from trainer.evaluation.outputs import Outputs, collect_outputs
+
+_UNLABELLED_SAMPLE = 2000
+CRITERIA = {
+    "validation": ("validation", "accuracy"),
+    "source_validation": ("source_validation", "accuracy"),
+    "information": ("unlabelled_target", "information"),
+}
+
+
+def choose(history: list[dict[str, Any]], criterion: str) -> dict[str, Any]:
+    """The evaluation that `criterion` prefers; a tie goes to the later one."""
+    if criterion == "last":
+        return history[-1]
+    split, name = CRITERIA[criterion]
+    return max(reversed(history), key=lambda scores: scores[split][name])
+
+
+class Selection:
+    def __init__(self, config: Config, stepper: Stepper, splits: Splits, feed: Feed) -> None:
+        self.config, self.stepper, self.feed = config, stepper, feed
+        self.test_name = "development" if splits.test_is_development else "target"
+        named = {
+            self.test_name: splits.test,
+            "validation": splits.validation,
+            "source_validation": splits.source_validation,
+        }
+        self.labelled_sets = {name: images for name, images in named.items() if images is not None}
+        # Packing shuffles, so the first images are a fair sample.
+        target = splits.target
+        self.unlabelled = target and target.subset(np.arange(min(len(target), _UNLABELLED_SAMPLE)))
+        self.history: list[dict[str, Any]] = []
+        self.weights: dict[str, Tensor] = {}
+        """The chosen model's, on the first rank, unless the choice is simply the last."""
+
+    @property
+    def chosen(self) -> dict[str, Any]:
+        return choose(self.history, self.config.select)
+
+    @property
+    def out_of_patience(self) -> bool:
+        patience = self.config.patience
+        return bool(patience and self.history) and all(scores is not self.chosen for scores in self.history[-patience:])
+
+    def evaluate(self, step: int) -> dict[str, Any]:
+        """All ranks call it and get the same scores."""
+        method = self.stepper.method
+        share_statistics(method.model)
+        method.model.eval()
+        scores: dict[str, Any] = {"step": step}
+        for name, images in self.labelled_sets.items():
+            scores[name] = score(self._outputs(images), images, method.model)
+        if self.unlabelled is not None:
+            probabilities = self._outputs(self.unlabelled).probabilities
+            shares = np.bincount(probabilities.argmax(1)) / len(probabilities)
+            scores["unlabelled_target"] = {
+                "information": information(probabilities),
+                "largest_class_share": float(shares.max()),
+            }
+        method.train()
+        self.history.append(scores)
+        if self.config.select != "last" and self.chosen is scores:
+            self.weights = self.stepper.weights(method.model)
+        return scores
+
+    def _outputs(self, images: ImageSet) -> Outputs:
+        model = self.stepper.method.model
+        return collect_outputs(
+            # In float32, so that the scores are those of the stored model.
+            lambda pixels: self.stepper.without_gradients(lambda: model(pixels)),
+            images,
+            self.feed.eval_view,
+            self.config.eval_batch_size,
+            self.stepper.device,
+            self.feed.loader,
+            self.config.workers,
+            across_ranks=True,
+        )

@@ -1,0 +1,53 @@
+"""Writes predictions as a CSV file that a spreadsheet opens safely."""
+
+import csv
+import logging
+from collections.abc import Sequence
+from pathlib import Path
+
+import torch
+
+from data_shards import DataError, find_images
+from trainer.errors import InputError
+from trainer.explain.predictor import BATCH_SIZE, Predictor
+from trainer.files import atomic
+
+_log = logging.getLogger(__name__)
+_COLUMNS = ("path", "label", "confidence")
+
+
+def as_text(cell: str) -> str:
+    """A leading apostrophe keeps a spreadsheet from running the cell as a formula."""
+    return f"'{cell}" if cell.lstrip().startswith(("=", "+", "-", "@")) or cell.startswith(("\t", "\r")) else cell
+
+
+@torch.no_grad()
+def write_predictions(predictor: Predictor, paths: Sequence[Path], out: Path) -> list[Path]:
+    """Returns the images that could not be read; each is reported and has no row."""
+    files = find_images(paths)
+    if out.is_dir() or out.resolve() in {file.resolve() for file in files}:
+        raise InputError(f"--out: {out} is a folder or one of the images. Name a CSV file.")
+    concepts = [f"concept {name}" if name in _COLUMNS else name for name in predictor.concept_names]
+    unreadable = []
+    with atomic(out) as partial, partial.open("w", newline="", encoding="utf-8", errors="backslashreplace") as stream:
+        table = csv.writer(stream)
+        table.writerow([*_COLUMNS, *map(as_text, concepts)])
+        for start in range(0, len(files), BATCH_SIZE):
+            pixels = {}
+            for file in files[start : start + BATCH_SIZE]:
+                try:
+                    pixels[file] = predictor.pixels(file)
+                except DataError as error:
+                    _log.warning("%s", error)
+                    unreadable.append(file)
+            if not pixels:
+                continue
+            answers = predictor.answers(predictor.model(torch.cat(list(pixels.values())).to(predictor.device)))
+            for file, answer in zip(pixels, answers, strict=True):
+                numbers = (f"{value:.6f}" for value in (answer.confidence, *answer.concepts.values()))
+                table.writerow([as_text(str(file)), as_text(answer.label), *numbers])
+        if len(unreadable) == len(files):
+            raise InputError(f"No image could be read in {', '.join(map(str, paths))}, so {out} was not written.")
+    skipped = f"; {len(unreadable)} could not be read" if unreadable else ""
+    _log.info("Wrote %d predictions to %s%s.", len(files) - len(unreadable), out, skipped)
+    return unreadable

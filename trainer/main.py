@@ -1,0 +1,14 @@
+"""Entry point for `accelerate launch trainer/main.py [--config FILE] [--key.sub VALUE ...]`."""
+
+import sys
+from pathlib import Path
+
+if __name__ == "__main__":
+    if not __package__:
+        # Run as a script, Python searches this folder, whose module names could shadow other libraries.
+        here = Path(__file__).resolve().parent
+        sys.path[:] = [str(here.parent), str(here.parent / "kernels"), *(p for p in sys.path if Path(p) != here)]
+
+    from trainer.cli import main
+
+    sys.exit(main(["train", *sys.argv[1:]]))

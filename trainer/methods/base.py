@@ -1,0 +1,94 @@
+"""What a method is: a module that turns a batch into named losses."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+import numpy as np
+from torch import Tensor, nn
+
+from data_shards import Batch, ImageSet, View
+from trainer.models.classifier import Classifier
+from trainer.models.spec import ModelSpec
+
+StreamName = Literal["source", "target", "labelled"]
+Batches = Mapping[str, Batch]
+
+
+@dataclass(frozen=True)
+class Need:
+    """What a method asks of one stream: `source` (labelled), `target` (never labelled) or `labelled` (few-shot)."""
+
+    views: tuple[str, ...] = ("train",)
+    """`train`, `strong`, or `strong2` for a second, independent strong view."""
+    random_draws: int = 0
+    """Uniform numbers per sample in `Batch.random`, the same at any world size."""
+    optional: bool = False
+    """The method also runs when the user has no such images."""
+
+
+@dataclass(frozen=True)
+class Step:
+    index: int
+    total: int
+    global_labels: Callable[[str], np.ndarray]
+    """The labels of a stream's whole batch, over all ranks, without a wait for the device."""
+
+    @property
+    def progress(self) -> float:
+        return self.index / self.total
+
+
+@dataclass
+class Losses:
+    terms: dict[str, Tensor]
+    """Scalars, logged as they are. The engine minimises their weighted sum."""
+    weights: dict[str, float] = field(default_factory=dict)
+    """1 where a term is not named."""
+    statistics: dict[str, Tensor] = field(default_factory=dict)
+    """Scalars that are only logged."""
+
+    def total(self) -> Tensor:
+        first, *rest = (term * self.weights[name] if name in self.weights else term for name, term in self.terms.items())
+        return sum(rest, first)
+
+
+class Method(nn.Module):
+    """Subclass this in a file of `trainer/methods`, beside a `Settings` class.
+
+    Every rank must make the same module calls in the same order, and every trained parameter must take part in
+    every step. State that the next step depends on belongs in buffers, which checkpoints hold.
+    """
+
+    needs_concept_labels = False
+
+    def __init__(self, spec: ModelSpec, settings: Any) -> None:
+        super().__init__()
+        self.spec, self.settings = spec, settings
+        self.model = self.build_model(spec, settings)
+
+    @classmethod
+    def build_model(cls, spec: ModelSpec, settings: Any) -> Classifier:
+        """The classifier that is stored when training ends."""
+        raise NotImplementedError
+
+    def streams(self) -> dict[StreamName, Need]:
+        raise NotImplementedError
+
+    def forward(self, batches: Batches, step: Step) -> Losses:
+        raise NotImplementedError
+
+    def setup(self, images: Mapping[str, ImageSet], view: View, seed: int) -> dict[str, Any]:
+        """Look at the streams' whole sets once, on the training device. What it returns goes into metrics.json."""
+        return {}
+
+    def before_step(self, step: Step) -> None:
+        """Work without gradients that a whole step shares, such as refreshing prototypes."""
+
+    def learning_rate_scales(self) -> dict[nn.Module, float]:
+        """Parameter groups: factors on the learning rate of whole sub-modules."""
+        return {}
+
+    def backbone_images(self, batch_sizes: Mapping[str, int]) -> int:
+        """How many images go through a backbone in a step, for the throughput figure."""
+        return sum(size * len(need.views) for name, need in self.streams().items() if (size := batch_sizes.get(name)))

@@ -1,0 +1,79 @@
+"""Concept-based unsupervised domain adaptation with relaxed alignment (paper 1)."""
+
+import math
+from typing import Literal
+
+import torch
+
+from trainer.config import NonNegativeFloat, PositiveFloat, PositiveInt, Section, Share
+from trainer.methods.base import Batches, Losses, Method, Need, Step, StreamName
+from trainer.models.concept_embedding import ConceptEmbeddingModel
+from trainer.models.discriminator import discriminator
+from trainer.models.spec import ModelSpec
+from trainer.objectives.alignment import adversarial_alignment
+from trainer.objectives.supervised import (
+    accuracy,
+    class_loss,
+    concept_loss,
+    concepts_of,
+    labels_of,
+    random_interventions,
+)
+
+
+class Settings(Section):
+    embedding_size: PositiveInt = 64
+    """Size of each concept's positive and negative embedding."""
+    discriminator_width: PositiveInt = 512
+    """Width of the discriminator's two hidden layers."""
+    lambda_c: NonNegativeFloat = 5.0
+    """Weight of the concept loss."""
+    lambda_d: NonNegativeFloat = 0.1
+    """Weight of alignment; 0 turns it off."""
+    alignment: Literal["relaxed", "uniform", "uncapped"] = "relaxed"
+    """The encoder works against the discriminator while its loss is under tau, under ln 2, or always."""
+    tau: PositiveFloat = 0.6
+    """The threshold of relaxed alignment; a discriminator at chance has the loss ln 2 = 0.693."""
+    randint: Share = 0.0
+    """Probability that a source concept is replaced by its label in training, which teaches the head to obey."""
+
+
+class ConceptUda(Method):
+    needs_concept_labels = True
+    model: ConceptEmbeddingModel
+    settings: Settings
+
+    def __init__(self, spec: ModelSpec, settings: Settings) -> None:
+        super().__init__(spec, settings)
+        self.discriminator = discriminator(self.model.width, settings.discriminator_width)
+        self.cap = {"relaxed": settings.tau, "uniform": math.log(2), "uncapped": None}[settings.alignment]
+
+    @classmethod
+    def build_model(cls, spec: ModelSpec, settings: Settings) -> ConceptEmbeddingModel:
+        return ConceptEmbeddingModel(spec, settings.embedding_size)
+
+    def streams(self) -> dict[StreamName, Need]:
+        return {"source": Need(random_draws=self.spec.concepts if self.settings.randint else 0), "target": Need()}
+
+    def forward(self, batches: Batches, step: Step) -> Losses:
+        source = batches["source"]
+        labels, sources = labels_of(source), len(source.index)
+        # One pass, so that batch norm sees both domains together.
+        images = torch.cat([source.views["train"], batches["target"].views["train"]])
+        intervention = random_interventions(source, self.settings.randint, len(images))
+        embedding, concept_logits = self.model.mix(self.model.encode(images), *intervention)
+        logits = self.model.head(embedding[:sources])
+        alignment = adversarial_alignment(self.discriminator, embedding, sources, self.settings.lambda_d, self.cap)
+        return Losses(
+            terms={
+                "class": class_loss(logits, labels),
+                "concept": concept_loss(concept_logits[:sources], concepts_of(source)),
+                "discriminator": alignment.loss,
+            },
+            weights={"concept": self.settings.lambda_c},
+            statistics={
+                "source_accuracy": accuracy(logits, labels),
+                "discriminator_accuracy": alignment.accuracy,
+                "gate_open": alignment.gate,
+            },
+        )

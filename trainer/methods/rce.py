@@ -1,0 +1,143 @@
+"""Self-explaining concepts without concept labels: RCE + PCG + CCL (paper 2)."""
+
+import math
+from collections.abc import Mapping
+from typing import Any, Literal
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from data_shards import ImageSet, View
+from trainer.config import NonNegativeFloat, PositiveFloat, PositiveInt, Section, Share
+from trainer.methods.base import Batches, Losses, Method, Need, Step, StreamName
+from trainer.models.decoder import Decoder
+from trainer.models.self_explaining import RepresentativeConceptModel
+from trainer.models.spec import ModelSpec
+from trainer.objectives.contrast import contrastive_loss, fidelity_loss
+from trainer.objectives.prototypes import AnchorBank
+from trainer.objectives.supervised import accuracy, at_least_float32, class_loss, labels_of
+
+
+class Settings(Section):
+    concepts: PositiveInt | None = None
+    """How many concepts to discover; the default is one per class."""
+    concept_dimension: PositiveInt = 1
+    """Numbers per concept."""
+    head_width: PositiveInt = 512
+    """Hidden width of the aggregator A and the selection network T."""
+    shared_backbone: bool = False
+    """One backbone for the concept and relevance networks: cheaper, but not the paper's model."""
+    omega_1: NonNegativeFloat = 0.8
+    """Weight of A in the logits."""
+    omega_2: NonNegativeFloat = 0.2
+    """Weight of T in the logits."""
+    sparsity: NonNegativeFloat = 1e-5
+    """Weight of the concepts' L1 norm."""
+    pcg: bool = True
+    """Prototype grounding and the fidelity loss."""
+    ccl: bool = True
+    """Contrastive concept learning on two strong views."""
+    beta: NonNegativeFloat = 0.5
+    """Weight of PCG and CCL together."""
+    lambda_grounding: NonNegativeFloat = 0.1
+    """Weight of grounding, within beta."""
+    lambda_fidelity: NonNegativeFloat = 0.1
+    """Weight of fidelity, within beta."""
+    temperature: PositiveFloat = 0.5
+    """Temperature of NT-Xent."""
+    source_anchors: PositiveInt = 5
+    """Source images per class in the prototype bank."""
+    target_anchors: PositiveInt = 1
+    """Labelled target images per class in the prototype bank."""
+    mu: Share = 5 / 6
+    """The source's share of a prototype."""
+    bank: Literal["exact", "rolling", "literal"] = "exact"
+    """Which prototypes a step refreshes: the batch's classes (the paper's result), a share in turn, or all."""
+    rolling_share: Share = 0.05
+    """Share of the classes that the rolling bank refreshes in a step; at least one."""
+
+
+class Rce(Method):
+    model: RepresentativeConceptModel
+    settings: Settings
+
+    def __init__(self, spec: ModelSpec, settings: Settings) -> None:
+        super().__init__(spec, settings)
+        self.decoder = Decoder(self.model.width, spec.image_size)
+        self.bank = AnchorBank(spec.classes, self.model.width) if settings.pcg else None
+        self.views = ("train", "strong", "strong2") if settings.ccl else ("train",)
+
+    @classmethod
+    def build_model(cls, spec: ModelSpec, settings: Settings) -> RepresentativeConceptModel:
+        return RepresentativeConceptModel(
+            spec,
+            settings.concepts or spec.classes,
+            settings.concept_dimension,
+            settings.head_width,
+            (settings.omega_1, settings.omega_2),
+            settings.shared_backbone,
+        )
+
+    def streams(self) -> dict[StreamName, Need]:
+        return {"source": Need(self.views), "labelled": Need(self.views, optional=True)}
+
+    def learning_rate_scales(self) -> dict[nn.Module, float]:
+        return {} if self.decoder.is_small else {self.decoder: 0.1}
+
+    def backbone_images(self, batch_sizes: Mapping[str, int]) -> int:
+        """H's pass counts and the bank's does not, so that a cheaper bank never lowers the figure."""
+        return sum(batch_sizes.values()) * (len(self.views) + (not self.settings.shared_backbone))
+
+    def setup(self, images: Mapping[str, ImageSet], view: View, seed: int) -> dict[str, Any]:
+        self.domains = list(images)
+        if self.bank is None:
+            return {}
+        settings = self.settings
+        domains = {"source": (images["source"], settings.source_anchors, settings.mu)}
+        if "labelled" in images:
+            domains["target"] = (images["labelled"], settings.target_anchors, 1 - settings.mu)
+        return {"classes_short_of_anchors": self.bank.choose_anchors(domains, view, seed)}
+
+    def before_step(self, step: Step) -> None:
+        # Refreshing before step t equals the paper's refresh after step t - 1; the first step has no prototypes.
+        if self.bank is not None and step.index > 0:
+            self.bank.refresh(self.model.concept_network, self._classes_to_refresh(step))
+
+    def _classes_to_refresh(self, step: Step) -> np.ndarray:
+        classes = self.spec.classes
+        if self.settings.bank == "exact":
+            return np.unique(np.concatenate([step.global_labels(domain) for domain in self.domains]))
+        if self.settings.bank == "rolling" and step.index > 1:
+            count = max(1, math.floor(self.settings.rolling_share * classes))
+            return (step.index * count + np.arange(count)) % classes
+        return np.arange(classes)
+
+    def forward(self, batches: Batches, step: Step) -> Losses:
+        settings, domains = self.settings, len(batches)
+        labels = torch.cat([labels_of(batch) for batch in batches.values()])
+        rows = len(labels)
+        images = torch.cat([batch.views[view] for view in self.views for batch in batches.values()])
+        every_view, relevance = self.model.concepts_and_relevance(images, classified=rows)
+        concepts = at_least_float32(every_view[:rows])
+        logits = self.model.classify(concepts, relevance)
+        terms = {
+            "class": class_loss(logits, labels),
+            "reconstruction": F.mse_loss(at_least_float32(self.decoder(concepts)), images[:rows]),
+            "sparsity": concepts.abs().sum(1).mean(),
+        }
+        if settings.ccl:
+            first, second = every_view[rows:].unflatten(0, (2, domains, -1))
+            terms["contrast"] = contrastive_loss(first, second, settings.temperature)
+        if self.bank is not None:
+            terms["grounding"] = F.mse_loss(concepts, self.bank.prototypes[labels]) * (step.index > 0)
+            by_domain = concepts.unflatten(0, (domains, -1)), labels.view(domains, -1)
+            terms["fidelity"] = fidelity_loss(*by_domain, self.spec.classes)
+        weights = {
+            "sparsity": settings.sparsity,
+            "contrast": settings.beta,
+            "grounding": settings.beta * settings.lambda_grounding,
+            "fidelity": settings.beta * settings.lambda_fidelity,
+        }
+        return Losses(terms, weights, {"labelled_accuracy": accuracy(logits, labels)})

@@ -1,0 +1,1 @@
+"""Backbones, concept heads, decoders and discriminators."""

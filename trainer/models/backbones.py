@@ -1,0 +1,205 @@
+"""Built-in, timm and transformers networks behind one interface: pixels in 0..1 to a feature vector."""
+
+import inspect
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint_sequential
+
+from trainer.errors import InputError, import_extra, nearest
+from trainer.models.small import BUILT_IN
+from trainer.models.spec import ModelSpec
+
+_IMAGENET = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
+
+
+class Backbone(nn.Module):
+    mean: Tensor
+    std: Tensor
+
+    def __init__(self, spec: ModelSpec, net: nn.Module, width: int, statistics: Sequence[Sequence[float]]) -> None:
+        super().__init__()
+        self.net, self.width = net, width
+        self.pretrained = spec.network.pretrained
+        self.instance_norm = spec.network.instance_norm
+        for name, own, chosen in zip(("mean", "std"), statistics, (spec.network.mean, spec.network.std), strict=True):
+            self.register_buffer(name, torch.tensor(own if chosen is None else [chosen] * 3).view(1, 3, 1, 1))
+
+    def forward(self, images: Tensor) -> Tensor:
+        if self.instance_norm:
+            centred = images - images.mean((2, 3), keepdim=True)
+            return self.features(centred * (centred.square().mean((2, 3), keepdim=True) + 1e-4).rsqrt())
+        return self.features((images - self.mean) / self.std)
+
+    def features(self, normalised: Tensor) -> Tensor:
+        return self.net(normalised)
+
+    def layers(self) -> list[list[nn.Parameter]]:
+        """The parameters by depth, lowest first."""
+        raise NotImplementedError
+
+    def checkpoint_activations(self) -> None:
+        raise NotImplementedError
+
+    def architecture(self) -> dict[str, Any] | None:
+        """See `ModelSpec.architecture`."""
+        return None
+
+
+class BuiltIn(Backbone):
+    net: nn.Sequential
+
+    def __init__(self, spec: ModelSpec) -> None:
+        if spec.backbone == "lenet" and spec.image_size < 32:
+            raise InputError(f"data.image_size: lenet needs at least 32 pixels (got {spec.image_size}).")
+        super().__init__(spec, *BUILT_IN[spec.backbone](), ([0.5] * 3, [0.5] * 3))
+        self.pretrained = False
+        self.recompute = False
+
+    def features(self, normalised: Tensor) -> Tensor:
+        if self.recompute and torch.is_grad_enabled():
+            return checkpoint_sequential(self.net, len(self.net), normalised, use_reentrant=False).mean((2, 3))
+        return self.net(normalised).mean((2, 3))
+
+    def layers(self) -> list[list[nn.Parameter]]:
+        return [list(layer.parameters()) for layer in self.net]
+
+    def checkpoint_activations(self) -> None:
+        self.recompute = True
+
+
+class Timm(Backbone):
+    net: Any
+
+    def __init__(self, spec: ModelSpec) -> None:
+        import timm
+
+        name = spec.backbone.removeprefix("timm/")
+        if not timm.is_model(name):
+            known = [*BUILT_IN, *timm.list_models()]
+            raise InputError(f"backbone: {name!r} is not built in and not known to timm.{nearest(name, known)}")
+        try:
+            fixed_size = getattr(timm.get_pretrained_cfg(name), "fixed_input_size", False)
+            sized: dict[str, Any] = {"img_size": spec.image_size} if fixed_size else {}
+            net: Any = timm.create_model(name, pretrained=spec.network.pretrained, num_classes=0, **sized)
+        except Exception as error:  # The hub client raises many unrelated types.
+            raise _unavailable(spec, error) from error
+        width = getattr(net, "head_hidden_size", None) or net.num_features
+        super().__init__(spec, net, width, (net.pretrained_cfg["mean"], net.pretrained_cfg["std"]))
+
+    def layers(self) -> list[list[nn.Parameter]]:
+        from timm.models import group_parameters
+
+        if not hasattr(self.net, "group_matcher"):
+            return [list(self.net.parameters())]
+        groups = group_parameters(self.net, self.net.group_matcher(coarse=False), return_values=True)
+        return [groups[depth] for depth in sorted(groups)]
+
+    def checkpoint_activations(self) -> None:
+        try:
+            self.net.set_grad_checkpointing(True)
+        except (AttributeError, AssertionError) as error:
+            raise InputError("network.activation_checkpointing: timm has none for this backbone.") from error
+
+
+class Transformers(Backbone):
+    net: Any
+
+    def __init__(self, spec: ModelSpec) -> None:
+        transformers = import_extra("transformers", "transformers")
+        statistics: Sequence[Sequence[float]] = _IMAGENET
+        try:
+            if spec.architecture is not None:
+                net = transformers.AutoModel.from_config(transformers.AutoConfig.for_model(**spec.architecture))
+            elif spec.network.pretrained:
+                net = transformers.AutoModel.from_pretrained(spec.backbone, use_safetensors=True, dtype=torch.float32)
+                statistics = self._published_statistics(transformers, spec.backbone)
+            else:
+                net = transformers.AutoModel.from_config(transformers.AutoConfig.from_pretrained(spec.backbone))
+        except (OSError, ValueError) as error:
+            raise _unavailable(spec, error) from error
+        net = getattr(net, "vision_model", net)
+        if net.main_input_name != "pixel_values":
+            raise InputError(f"backbone: {spec.backbone} is not an image model.")
+        width = net.config.hidden_sizes[-1] if hasattr(net.config, "hidden_sizes") else net.config.hidden_size
+        super().__init__(spec, net.train(), width, statistics)
+        self.resizes = "interpolate_pos_encoding" in inspect.signature(net.forward).parameters
+        self._freeze_unused(spec.image_size)
+
+    @staticmethod
+    def _published_statistics(transformers: Any, name: str) -> Sequence[Sequence[float]]:
+        try:
+            processor, _ = transformers.ImageProcessingMixin.get_image_processor_dict(name)
+            return processor["image_mean"], processor["image_std"]
+        except (OSError, KeyError):
+            return _IMAGENET
+
+    def _freeze_unused(self, size: int) -> None:
+        """Poolers and mask tokens never get a gradient, and DDP would wait for one."""
+        parameters = list(self.net.parameters())
+        with torch.enable_grad():
+            self.net.eval()
+            gradients = torch.autograd.grad(self(torch.zeros(1, 3, size, size)).sum(), parameters, allow_unused=True)
+            self.net.train()
+        for parameter, gradient in zip(parameters, gradients, strict=True):
+            parameter.requires_grad_(gradient is not None)
+
+    def features(self, normalised: Tensor) -> Tensor:
+        resize = {"interpolate_pos_encoding": True} if self.resizes else {}
+        hidden = self.net(pixel_values=normalised, **resize).last_hidden_state
+        if hidden.ndim == 4:
+            return hidden.mean((2, 3))
+        has_class_token = hasattr(self.net.embeddings, "cls_token") or hasattr(self.net.embeddings, "class_embedding")
+        return hidden[:, 0] if has_class_token else hidden.mean(1)
+
+    def layers(self) -> list[list[nn.Parameter]]:
+        groups: list[list[nn.Parameter]] = []
+        block = None
+        for name, parameter in self.net.named_parameters():
+            found = re.match(r".*?\b(layers?|blocks)\.\d+", name)
+            here = found[0] if found else ""
+            if here != block:
+                groups.append([])
+                block = here
+            groups[-1].append(parameter)
+        return groups
+
+    def checkpoint_activations(self) -> None:
+        if not self.net.supports_gradient_checkpointing:
+            raise InputError("network.activation_checkpointing: transformers has none for this backbone.")
+        self.net.gradient_checkpointing_enable({"use_reentrant": False})
+
+    def architecture(self) -> dict[str, Any]:
+        return {key: value for key, value in self.net.config.to_dict().items() if key != "_name_or_path"}
+
+
+def _unavailable(spec: ModelSpec, error: Exception) -> InputError:
+    cause = str(error).strip().partition("\n")[0]
+    return InputError(
+        f"backbone: {spec.backbone} could not be loaded ({cause}). "
+        "Check the name and the connection, or start from random weights with --network.pretrained false."
+    )
+
+
+def build_backbone(spec: ModelSpec) -> Backbone:
+    name = spec.backbone
+    backbone: Backbone
+    if name in BUILT_IN:
+        backbone = BuiltIn(spec)
+    elif spec.architecture or ("/" in name and not name.startswith("timm/")) or Path(name, "config.json").is_file():
+        backbone = Transformers(spec)
+    else:
+        backbone = Timm(spec)
+    layers = backbone.layers()
+    if spec.network.frozen_layers > len(layers):
+        raise InputError(f"network.frozen_layers: {name} has only {len(layers)} layers.")
+    for layer in layers[: spec.network.frozen_layers]:
+        for parameter in layer:
+            parameter.requires_grad_(False)
+    if spec.network.activation_checkpointing:
+        backbone.checkpoint_activations()
+    return backbone

@@ -1,0 +1,59 @@
+"""The part of a method that is kept after training."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+
+
+class Prediction(NamedTuple):
+    logits: Tensor
+    """[B, classes]"""
+    concepts: Tensor
+    """[B, K]: probabilities, or activations if the model says so. K is 0 for a model without concepts."""
+    features: Tensor
+    """[B, D]: the representation that the class is read from."""
+
+
+class Classifier(nn.Module):
+    """Images in 0..1 to a `Prediction`, in two halves so that concepts can be changed without the backbone."""
+
+    concept_names: tuple[str, ...] = ()
+    """Labelled concepts first, in the source's order, then discovered ones."""
+    labelled_concepts: int = 0
+    concepts_are_probabilities: bool = True
+    class_reads_concepts: bool = False
+    """Whether setting a concept can change the class."""
+
+    def encode(self, images: Tensor) -> Tensor:
+        raise NotImplementedError
+
+    def decide(self, code: Tensor, override: Tensor | None = None, mask: Tensor | None = None) -> Prediction:
+        """Finish from `encode`'s result. Where `mask` [B, K] is true, `override` replaces the concept."""
+        raise NotImplementedError
+
+    def forward(self, images: Tensor) -> Prediction:
+        return self.decide(self.encode(images))
+
+
+class BlackBox(Classifier):
+    """A backbone, a neck and a head, with no concepts."""
+
+    def __init__(self, backbone: nn.Module, neck: nn.Module, head: nn.Module) -> None:
+        super().__init__()
+        self.backbone, self.neck, self.head = backbone, neck, head
+
+    def encode(self, images: Tensor) -> Tensor:
+        return self.neck(self.backbone(images))
+
+    def decide(self, code: Tensor, override: Tensor | None = None, mask: Tensor | None = None) -> Prediction:
+        return Prediction(self.head(code), code[:, :0], code)
+
+
+def discovered_names(count: int) -> tuple[str, ...]:
+    return tuple(f"concept_{number}" for number in range(count))
+
+
+def replace_where(values: Tensor, override: Tensor | None, mask: Tensor | None) -> Tensor:
+    return values if override is None or mask is None else torch.where(mask, override.to(values.dtype), values)

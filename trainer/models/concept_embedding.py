@@ -1,0 +1,52 @@
+"""Paper 1's model: each concept mixes a positive and a negative embedding by its own probability."""
+
+import math
+
+import torch
+from torch import Tensor, nn
+
+from concept_kernels import concept_mix
+from trainer.models.backbones import build_backbone
+from trainer.models.classifier import Classifier, Prediction, replace_where
+from trainer.models.spec import ModelSpec
+
+
+class ConceptMixer(nn.Module):
+    """The K scorers and the mixture of equation 2, as one fused op."""
+
+    def __init__(self, concepts: int, embedding_size: int) -> None:
+        super().__init__()
+        bound = 1 / math.sqrt(2 * embedding_size)  # as K separate nn.Linear layers would start
+        self.weight = nn.Parameter(torch.empty(concepts, 2 * embedding_size).uniform_(-bound, bound))
+        self.bias = nn.Parameter(torch.empty(concepts).uniform_(-bound, bound))
+
+    def forward(self, embeddings: Tensor, override: Tensor | None, mask: Tensor | None) -> tuple[Tensor, Tensor]:
+        return concept_mix(embeddings, self.weight, self.bias, override, mask)
+
+
+class ConceptEmbeddingModel(Classifier):
+    class_reads_concepts = True
+
+    def __init__(self, spec: ModelSpec, embedding_size: int) -> None:
+        super().__init__()
+        self.concept_names, self.labelled_concepts = spec.concept_names, spec.concepts
+        concepts = len(self.concept_names)
+        self.width = concepts * embedding_size
+        self.backbone = build_backbone(spec)
+        # The K embedding layers side by side are one matrix product.
+        self.embed = nn.Linear(self.backbone.width, 2 * self.width)
+        self.mixer = ConceptMixer(concepts, embedding_size)
+        self.head = nn.Linear(self.width, spec.classes)
+
+    def encode(self, images: Tensor) -> Tensor:
+        """[B, K, 2m]: each concept's positive embedding, then its negative one."""
+        return self.embed(self.backbone(images)).unflatten(1, (len(self.concept_names), -1))
+
+    def mix(self, code: Tensor, override: Tensor | None = None, mask: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        """The concept embedding v [B, K * m] and the concept logits [B, K]."""
+        mixed, logits = self.mixer(code, override, mask)
+        return mixed.flatten(1), logits
+
+    def decide(self, code: Tensor, override: Tensor | None = None, mask: Tensor | None = None) -> Prediction:
+        mixed, logits = self.mix(code, override, mask)
+        return Prediction(self.head(mixed), replace_where(logits.float().sigmoid(), override, mask), mixed)

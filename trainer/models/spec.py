@@ -1,0 +1,27 @@
+"""What it takes to build a model again, without its training data."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from trainer.config import Network
+
+
+@dataclass(frozen=True)
+class ModelSpec:
+    backbone: str
+    image_size: int
+    class_names: tuple[str, ...]
+    concept_names: tuple[str, ...]
+    """The concepts that the source has labels for. A model may discover more."""
+    concept_groups: tuple[str, ...]
+    network: Network
+    architecture: dict[str, Any] | None = None
+    """A transformers backbone's own configuration, so that a stored model opens offline."""
+
+    @property
+    def classes(self) -> int:
+        return len(self.class_names)
+
+    @property
+    def concepts(self) -> int:
+        return len(self.concept_names)

@@ -1,0 +1,86 @@
+"""Paper 2's prototype bank (equation 5): each class's mean concepts over a few fixed anchor images."""
+
+import logging
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from data_shards import ImageSet, View, eval_pixels
+from trainer.engine.batch_norm import share_statistics
+from trainer.engine.collectives import rank, sum_over_ranks, world_size
+
+_log = logging.getLogger(__name__)
+_CHUNK = {"cpu": 48, "cuda": 256}
+# cuDNN tunes itself anew for every batch size that it meets, so a GPU gets few of them.
+_ROUND_UP_TO = {"cpu": 1, "cuda": 16}
+
+
+class AnchorBank(nn.Module):
+    """Anchor i lives, decoded, on rank i modulo the world size."""
+
+    prototypes: Tensor
+
+    def __init__(self, classes: int, width: int) -> None:
+        super().__init__()
+        self.register_buffer("prototypes", torch.zeros(classes, width))
+
+    def choose_anchors(
+        self, domains: dict[str, tuple[ImageSet, int, float]], view: View, seed: int
+    ) -> dict[str, dict[str, Any]]:
+        """`domains` gives each one's images, anchors per class and share of the mean. Returns the classes that
+        have too few images, with how many they have. Where one domain has none, the other gets its share."""
+        classes = len(self.prototypes)
+        self.anchors: list[tuple[ImageSet, int]] = []
+        labels, weights, short = [], [], {}
+        random = np.random.RandomState(seed)
+        for domain, (images, wanted, share) in domains.items():
+            order = random.permutation(len(images))
+            drawn = [order[images.labels[order] == label][:wanted] for label in range(classes)]
+            for label, rows in enumerate(drawn):
+                self.anchors += [(images, int(row)) for row in rows]
+                labels += [label] * len(rows)
+                # The floor lets a domain with the share 0 stand in where the other has no image.
+                weights += [max(share, 1e-12) / len(rows) for _ in rows]
+            counts = zip(images.class_names, map(len, drawn), strict=True)
+            if few := {name: count for name, count in counts if count < wanted}:
+                short[domain] = few
+                listed = ", ".join(f"{name} ({count})" for name, count in few.items())
+                _log.warning("Prototypes: these classes have fewer than %d %s anchors: %s", wanted, domain, listed)
+        self.labels = np.array(labels)
+        self.weights = np.array(weights) / np.bincount(self.labels, weights, classes)[self.labels]
+        # A rank without an anchor still makes its calls, on the first one, with the weight 0.
+        mine = self.anchors[rank() :: world_size()] or self.anchors[:1]
+        pixels = torch.cat([(eval_pixels([images.image(row)], view) * 255).round().byte() for images, row in mine])
+        self.pixels = pixels.permute(0, 2, 3, 1).contiguous().to(self.prototypes.device)
+        return short
+
+    @torch.no_grad()
+    def refresh(self, network: nn.Module, classes: np.ndarray) -> None:
+        """Recompute the prototypes of these distinct classes. All ranks call it with the same ones."""
+        device = self.prototypes.device
+        wanted = np.flatnonzero(np.isin(self.labels, classes))
+        if not len(wanted):
+            return
+        mine = wanted[wanted % world_size() == rank()]
+        multiple = _ROUND_UP_TO[device.type]
+        padded = -(-np.bincount(wanted % world_size()).max() // multiple) * multiple
+        rows, shares = np.zeros(padded, np.int64), np.zeros((len(classes), padded))
+        rows[: len(mine)] = mine // world_size()
+        shares[:, : len(mine)] = (classes[:, None] == self.labels[mine]) * self.weights[mine]
+
+        share_statistics(network)
+        was_training = network.training
+        network.eval()
+        kind = self.prototypes.dtype
+        chunks = self._upload(rows).split(_CHUNK[device.type])
+        concepts = torch.cat([network(self.pixels[chunk].permute(0, 3, 1, 2).to(kind) / 255) for chunk in chunks])
+        network.train(was_training)
+        with torch.autocast(device.type, enabled=False):
+            means = sum_over_ranks(self._upload(shares).to(kind) @ concepts.to(kind))
+        self.prototypes.index_copy_(0, self._upload(classes), means)
+
+    def _upload(self, values: np.ndarray) -> Tensor:
+        host = torch.from_numpy(values)
+        return host.pin_memory().to(self.prototypes.device, non_blocking=True) if self.prototypes.is_cuda else host

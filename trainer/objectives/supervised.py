@@ -1,0 +1,50 @@
+"""Losses on labelled images."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from data_shards import Batch
+from trainer.engine.collectives import masked_mean
+
+
+def labels_of(batch: Batch) -> Tensor:
+    assert batch.labels is not None, "this stream is unlabelled"
+    return batch.labels
+
+
+def concepts_of(batch: Batch) -> Tensor:
+    assert batch.concepts is not None, "this stream has no concept labels"
+    return batch.concepts
+
+
+def class_loss(logits: Tensor, labels: Tensor) -> Tensor:
+    return F.cross_entropy(at_least_float32(logits), labels)
+
+
+def concept_loss(logits: Tensor, concepts: Tensor) -> Tensor:
+    """Binary cross-entropy, averaged over the global batch's known entries (-1 is unknown)."""
+    logits = at_least_float32(logits)
+    entries = F.binary_cross_entropy_with_logits(logits, concepts.clamp(min=0).to(logits.dtype), reduction="none")
+    return masked_mean(entries, concepts >= 0)
+
+
+def accuracy(logits: Tensor, labels: Tensor) -> Tensor:
+    return (logits.argmax(1) == labels).float().mean()
+
+
+def random_interventions(batch: Batch, probability: float, rows: int) -> tuple[Tensor | None, Tensor | None]:
+    """RandInt: the override and mask that replace each known concept by its label with `probability`.
+
+    The batch's rows come first; the mask is false in the rest of the `rows`.
+    """
+    if not probability:
+        return None, None
+    concepts = concepts_of(batch)
+    chosen = (batch.random[:, : concepts.shape[1]] < probability) & (concepts >= 0)
+    below = (0, 0, 0, rows - len(concepts))
+    return F.pad(concepts.clamp(min=0), below), F.pad(chosen, below)
+
+
+def at_least_float32(values: Tensor) -> Tensor:
+    return values.to(torch.promote_types(values.dtype, torch.float32))

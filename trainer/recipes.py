@@ -1,0 +1,207 @@
+"""Turns a recipe and command-line flags into checked settings."""
+
+import typing
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, TypeVar
+
+import yaml
+from pydantic import ValidationError
+
+from trainer.config import Config, Section
+from trainer.errors import InputError, nearest
+from trainer.methods import method_files, settings_class
+
+_S = TypeVar("_S", bound=Section)
+_PACKAGE = Path(__file__).parent
+
+
+def shipped_folder(installed_name: str, checkout_name: str) -> Path:
+    """A folder that a wheel holds inside the package and a checkout holds beside it."""
+    installed = _PACKAGE / installed_name
+    return installed if installed.is_dir() else _PACKAGE.parent / checkout_name
+
+
+RECIPES = shipped_folder("recipe_files", "configs")
+
+
+def recipe_names() -> list[str]:
+    names = (file.relative_to(RECIPES).with_suffix("").as_posix() for file in RECIPES.rglob("*.yaml"))
+    return sorted(name for name in names if not name.startswith("common/"))
+
+
+def load_config(arguments: Sequence[str]) -> Config:
+    """Settings from `--config FILE` and `--key.sub VALUE` flags. Without data of the user's, the demo."""
+    flags = _parse_flags(arguments)
+    if "config" in flags:
+        file = _find_recipe(flags.pop("config"), Path())
+        name = file.relative_to(RECIPES).with_suffix("").as_posix() if file.is_relative_to(RECIPES) else file.stem
+    elif "data.source" in flags:
+        file, name = RECIPES / "common" / "own_data.yaml", flags.get("method")
+    else:
+        file, name = RECIPES / "demo.yaml", "demo"
+    values = _read_recipe(file) | {key: _flag_value(key, text) for key, text in flags.items()}
+    values.setdefault("run_dir", f"runs/{name or values['method']}")
+    return build_config(values)
+
+
+def build_config(values: Mapping[str, Any]) -> Config:
+    """Check settings given as nested mappings, dotted keys or both."""
+    tree = _nest(flatten(values))
+    if "options" in tree:
+        raise _unknown_key("options")
+    method = str(tree.get("method", Config.model_fields["method"].default))
+    # Sections of other methods are checked too, then dropped, so that one recipe can serve several methods.
+    sections = {name: tree.pop(name) or {} for name in method_files() if name in tree}
+    options = {name: _validate(settings_class(name), part, name) for name, part in ({method: {}} | sections).items()}
+    config = _validate(Config, tree | {"options": options[method].model_dump(mode="json")})
+    _check_together(config)
+    return config
+
+
+def flatten(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    flat: dict[str, Any] = {}
+    for key, value in values.items():
+        if isinstance(value, Mapping) and value:
+            flat |= flatten(value, f"{prefix}{key}.")
+        else:
+            flat[f"{prefix}{key}"] = value
+    return flat
+
+
+def nested_section(annotation: Any) -> type[Section] | None:
+    kinds = (annotation, *typing.get_args(annotation))
+    return next((kind for kind in kinds if isinstance(kind, type) and issubclass(kind, Section)), None)
+
+
+def _fields(section: type[Section], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for name, field in section.model_fields.items():
+        if inner := nested_section(field.annotation):
+            yield from _fields(inner, f"{prefix}{name}.")
+        elif name != "options":
+            yield prefix + name, field.annotation
+
+
+def _nest(flat: Mapping[str, Any]) -> dict[str, Any]:
+    tree: dict[str, Any] = {}
+    for key, value in flat.items():
+        *parents, leaf = key.split(".")
+        node = tree
+        for parent in parents:
+            if node.get(parent) is None:
+                node[parent] = {}
+            node = node[parent]
+            if not isinstance(node, dict):
+                raise InputError(f"{key}: {parent} is given both as one value and as a group of settings.")
+        node[leaf] = {} if value == {} else value
+    return tree
+
+
+def _parse_flags(arguments: Sequence[str]) -> dict[str, str]:
+    flags = {}
+    words = list(arguments)
+    while words:
+        word = words.pop(0)
+        if not word.startswith("--"):
+            raise InputError(f"{word!r} is not a flag. Write --config RECIPE or --key VALUE; --help lists the keys.")
+        key, has_value, value = word[2:].partition("=")
+        key = key.replace("-", "_")
+        if not has_value:
+            if words and not words[0].startswith("--"):
+                value = words.pop(0)
+            elif _all_fields().get(key) is bool:
+                value = "true"
+            elif key in _all_fields() or key == "config":
+                raise InputError(f"--{key} needs a value.")
+            else:
+                raise _unknown_key(key)
+        flags[key] = value
+    return flags
+
+
+def _flag_value(key: str, text: str) -> Any:
+    """Scalars stay text for the settings' own types to convert, so that a folder named `1e3` or `no` survives."""
+    if text == "null":
+        return None
+    if text.startswith("[") and text.endswith("]"):
+        try:
+            return yaml.load(text, Loader=yaml.BaseLoader)
+        except yaml.YAMLError as error:
+            raise InputError(f"--{key}: {text} is not a list. Write it as '[first, second]'.") from error
+    return text
+
+
+def _find_recipe(name: str, beside: Path) -> Path:
+    shipped = name.removeprefix("configs/").removesuffix(".yaml")
+    for file in (beside / Path(name).expanduser(), RECIPES / f"{shipped}.yaml"):
+        if file.is_file():
+            return file.resolve() if file.resolve().is_relative_to(RECIPES) else file
+    raise InputError(
+        f"{name} is neither a file nor a shipped recipe.{nearest(shipped, recipe_names())} "
+        "`conceptshift recipes` lists them."
+    )
+
+
+def _read_recipe(file: Path, children: tuple[Path, ...] = ()) -> dict[str, Any]:
+    """A recipe's flat settings, over those of the recipes that it `extends`."""
+    if file.resolve() in children:
+        raise InputError(f"{file} extends itself. Remove the loop from its `extends` lines.")
+    try:
+        values = yaml.safe_load(file.read_bytes()) or {}
+    except yaml.YAMLError as error:
+        raise InputError(f"{file} is not valid YAML: {' '.join(str(error).split())}") from error
+    if not isinstance(values, dict):
+        raise InputError(f"{file} must hold `key: value` lines.")
+    parents = values.pop("extends", [])
+    inherited: dict[str, Any] = {}
+    for parent in parents if isinstance(parents, list) else [parents]:
+        inherited |= _read_recipe(_find_recipe(str(parent), file.parent), (*children, file.resolve()))
+    return inherited | flatten(values)
+
+
+def _all_fields() -> dict[str, Any]:
+    fields = dict(_fields(Config))
+    for name in method_files():
+        fields.update(_fields(settings_class(name), f"{name}."))
+    return fields
+
+
+def _unknown_key(key: str) -> InputError:
+    known = [*_all_fields(), "config"]
+    # A right name in the wrong group, such as `lr` for `optim.lr`, is the likeliest slip.
+    moved = [name for name in known if name.rpartition(".")[2] == key.rpartition(".")[2]]
+    hint = f" Did you mean {moved[0]}?" if len(moved) == 1 else nearest(key, known)
+    return InputError(f"There is no setting {key}.{hint or (f' Did you mean {moved[0]}?' if moved else '')}")
+
+
+def _validate(section: type[_S], values: Any, name: str = "") -> _S:
+    try:
+        return section.model_validate(values)
+    except ValidationError as error:
+        fault = error.errors()[0]
+        path = [name, *map(str, fault["loc"])] if name else list(map(str, fault["loc"]))
+        if fault["type"] == "extra_forbidden":
+            raise _unknown_key(next(iter(flatten({".".join(path): fault["input"]})))) from None
+        # Union members add their own names to the location; keep the part that is a setting.
+        prefixes = (".".join(path[:end]) for end in range(1, len(path) + 1))
+        key = next((prefix for prefix in prefixes if prefix in _all_fields()), ".".join(path))
+        if fault["type"] == "model_type":
+            raise InputError(f"{key} is a group of settings. Set one of them, as in --{key}.NAME VALUE.") from None
+        got = "" if isinstance(fault["input"], dict) else f" (got {fault['input']!r})"
+        raise InputError(f"{key}: {fault['msg'].removeprefix('Value error, ')}{got}.") from None
+
+
+def _check_together(config: Config) -> None:
+    data = config.data
+    if not data.source:
+        raise InputError("data.source is not set. Give the labelled images with --data.source.")
+    if not data.target and (data.development or (data.shots and not data.labelled)):
+        raise InputError("data.shots and data.development draw from data.target, which is not set.")
+    if config.select == "validation" and not (data.validation or (data.shots and data.validation_shots)):
+        raise InputError("select: validation needs data.shots or data.validation. Set one, or use --select last.")
+    if config.select == "source_validation" and not data.source_validation:
+        raise InputError("select: source_validation needs held-out images. Add --data.source_validation 0.1.")
+    if config.select == "information" and not data.target:
+        raise InputError("select: information scores unlabelled target images, and data.target is not set.")
+    if config.patience and config.select == "last":
+        raise InputError("patience needs a score to watch. Set select, or use --patience 0.")
