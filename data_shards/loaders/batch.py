@@ -1,12 +1,16 @@
 """What a method asks of a loader, and what it gets."""
 
+from __future__ import annotations
+
 from collections.abc import Mapping
 from dataclasses import dataclass
-
-from torch import Tensor
+from typing import TYPE_CHECKING
 
 from data_shards.image_set import ImageSet
 from data_shards.view import View
+
+if TYPE_CHECKING:  # DALI's readers are fresh processes that import this module and need no torch
+    from torch import Tensor
 
 
 @dataclass(frozen=True)
@@ -41,7 +45,7 @@ class Batch:
     def __len__(self) -> int:
         return len(self.index)
 
-    def chunk(self, n: int) -> list["Batch"]:
+    def chunk(self, n: int) -> list[Batch]:
         """Exactly `n` contiguous micro-batches, whose sizes differ by at most one."""
 
         def piece(tensor: Tensor, i: int) -> Tensor:

@@ -16,6 +16,7 @@ from data_shards.loaders.view_plan import LUMA, ViewPlan
 
 # A CPU is quickest when the pixels stay in its cache from step to step; that also lets it skip most steps.
 _CPU_PIXELS_AT_ONCE = 64 * 32 * 32
+_FOUR_BLOCKS = np.eye(4, dtype=np.float32)[:, None, :, None]
 
 
 def to_device(values: np.ndarray | Tensor, device: torch.device) -> Tensor:
@@ -31,7 +32,10 @@ def render(crops: Tensor, plan: ViewPlan, device: torch.device, at_once: int | N
     count, size = len(crops), plan.view.size
     at_once = at_once or (max(1, _CPU_PIXELS_AT_ONCE // size**2) if device.type == "cpu" else count)
     crops = to_device(crops, device)
-    result = torch.empty(crops.shape, dtype=torch.float32, device=device)
+    if device.type == "cpu":  # NumPy asks for huge pages, which halves the cost of first touching the memory
+        result = torch.from_numpy(np.empty(crops.shape, np.float32))
+    else:
+        result = torch.empty(crops.shape, dtype=torch.float32, device=device)
     with torch.autocast(device.type, enabled=False):
         for start in range(0, count, at_once):
             rows = slice(start, start + at_once)
@@ -75,8 +79,21 @@ def _recolour(pixels: Tensor, plan: ViewPlan, rows: slice) -> None:
     sums = bright.view(count, size, size * 3).sum(dim=1).view(count, size, 3).sum(dim=1)
     weights = (colour.lift[rows, None] * LUMA / size**2).astype(np.float32)
     lift = (sums * to_device(weights, device)).sum(dim=1, keepdim=True)
-    torch.bmm(bright.view(count, -1, 3), to_device(colour.matrix[rows], device), out=pixels.view(count, -1, 3))
+    _mix_channels(bright.view(count, -1, 3), colour.matrix[rows], out=pixels.view(count, -1, 3))
     pixels.view(count, -1).add_(lift).clamp_(0, 1)
+
+
+def _mix_channels(pixels: Tensor, matrices: np.ndarray, out: Tensor) -> None:
+    """Multiplies each image's [pixels, 3] by its own 3 x 3 matrix."""
+    count, length, _ = pixels.shape
+    if pixels.device.type == "cpu" and length % 4 == 0:
+        # Four pixels at a time, by a block-diagonal matrix, fill the CPU's vectors: four times as fast.
+        blocks = (_FOUR_BLOCKS * matrices[:, None, :, None, :]).reshape(count, 12, 12)
+        torch.bmm(pixels.view(count, -1, 12), torch.from_numpy(blocks), out=out.view(count, -1, 12))
+    else:
+        weights = to_device(matrices, pixels.device)
+        torch.mul(pixels[..., :1], weights[:, :1], out=out)
+        out.addcmul_(pixels[..., 1:2], weights[:, 1:2]).addcmul_(pixels[..., 2:], weights[:, 2:])
 
 
 def _blur(pixels: Tensor, plan: ViewPlan, rows: slice) -> None:
