@@ -13,7 +13,7 @@ from torch import Tensor
 from concept_kernels import ranks, reference
 from concept_kernels.arguments import check_nt_xent
 from concept_kernels.backends import kernels_for
-from concept_kernels.tracing import needs_reference
+from concept_kernels.registration import needs_reference, register_differentiable
 
 
 def nt_xent(a: Tensor, b: Tensor, temperature: float = 0.5, group: "dist.ProcessGroup | None" = None) -> Tensor:
@@ -35,7 +35,7 @@ def nt_xent(a: Tensor, b: Tensor, temperature: float = 0.5, group: "dist.Process
             raise NotImplementedError("nt_xent with a group supports neither export, torch.func nor forward mode")
         return reference.nt_xent(a, b, temperature)
     with_gradient = torch.is_grad_enabled() and (a.requires_grad or b.requires_grad)
-    return torch.ops.concept_kernels.nt_xent.default(a, b, float(temperature), with_gradient, group_name)[0]
+    return _op(a, b, float(temperature), with_gradient, group_name)[0]
 
 
 def _forward(
@@ -102,11 +102,11 @@ def _differentiate(ctx: Any, grad_loss: Tensor | None, _: Tensor | None) -> tupl
     return grad_a, grad_b, None, None, None
 
 
-_library = torch.library.Library("concept_kernels", "FRAGMENT")
-_library.define(
-    "nt_xent(Tensor a, Tensor b, float temperature, bool with_gradient, str? group_name) -> (Tensor, Tensor)",
-    tags=torch.Tag.pt2_compliant_tag,
+_op = register_differentiable(
+    "nt_xent",
+    "(Tensor a, Tensor b, float temperature, bool with_gradient, str? group_name) -> (Tensor, Tensor)",
+    _forward,
+    _forward_shapes,
+    _save,
+    _differentiate,
 )
-_library.impl("nt_xent", _forward, "CompositeExplicitAutograd")
-torch.library.register_fake("concept_kernels::nt_xent", _forward_shapes, lib=_library)
-torch.library.register_autograd("concept_kernels::nt_xent", _differentiate, setup_context=_save, lib=_library)

@@ -8,7 +8,7 @@ from torch import Tensor
 from concept_kernels import plain, reference
 from concept_kernels.arguments import check_concept_mix
 from concept_kernels.backends import kernels_for
-from concept_kernels.tracing import needs_reference
+from concept_kernels.registration import needs_reference, register, register_differentiable
 
 
 def concept_mix(
@@ -31,9 +31,7 @@ def concept_mix(
         return reference.concept_mix(embeddings, weight, bias, override, mask)
     dtype = reference.sum_dtype(embeddings)
     override = None if override is None else override.to(dtype)
-    return torch.ops.concept_kernels.concept_mix.default(
-        embeddings.contiguous(), weight.to(dtype), bias.to(dtype), override, mask
-    )
+    return _op(embeddings.contiguous(), weight.to(dtype), bias.to(dtype), override, mask)
 
 
 def _forward(embeddings: Tensor, *others: Tensor | None) -> tuple[Tensor, Tensor]:
@@ -74,23 +72,23 @@ def _save(ctx: Any, inputs: tuple[Tensor, ...], output: tuple[Tensor, Tensor]) -
 
 def _differentiate(ctx: Any, grad_mixed: Tensor, grad_logits: Tensor) -> tuple[Tensor | None, ...]:
     # Grad mode is on here only under create_graph=True, where the formula itself must be differentiable.
-    formula = plain.mix_backward if torch.is_grad_enabled() else torch.ops.concept_kernels.concept_mix_backward.default
+    formula = plain.mix_backward if torch.is_grad_enabled() else _backward_op
     *gradients, grad_override = formula(grad_mixed, grad_logits, *ctx.saved_tensors)
     return *gradients, grad_override if ctx.has_override else None, None
 
 
-_library = torch.library.Library("concept_kernels", "FRAGMENT")
-_library.define(
-    "concept_mix(Tensor embeddings, Tensor weight, Tensor bias, Tensor? override, Tensor? mask) -> (Tensor, Tensor)",
-    tags=torch.Tag.pt2_compliant_tag,
+_backward_op = register(
+    "concept_mix_backward",
+    "(Tensor grad_mixed, Tensor grad_logits, Tensor embeddings, Tensor weight, Tensor logits, Tensor? override,"
+    " Tensor? mask) -> (Tensor, Tensor, Tensor, Tensor)",
+    _backward,
+    _backward_shapes,
 )
-_library.define(
-    "concept_mix_backward(Tensor grad_mixed, Tensor grad_logits, Tensor embeddings, Tensor weight, Tensor logits,"
-    " Tensor? override, Tensor? mask) -> (Tensor, Tensor, Tensor, Tensor)",
-    tags=torch.Tag.pt2_compliant_tag,
+_op = register_differentiable(
+    "concept_mix",
+    "(Tensor embeddings, Tensor weight, Tensor bias, Tensor? override, Tensor? mask) -> (Tensor, Tensor)",
+    _forward,
+    _forward_shapes,
+    _save,
+    _differentiate,
 )
-_library.impl("concept_mix", _forward, "CompositeExplicitAutograd")
-_library.impl("concept_mix_backward", _backward, "CompositeExplicitAutograd")
-torch.library.register_fake("concept_kernels::concept_mix", _forward_shapes, lib=_library)
-torch.library.register_fake("concept_kernels::concept_mix_backward", _backward_shapes, lib=_library)
-torch.library.register_autograd("concept_kernels::concept_mix", _differentiate, setup_context=_save, lib=_library)
