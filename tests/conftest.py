@@ -31,3 +31,11 @@ def private_shard_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("CONCEPTSHIFT_DATA_CACHE", str(tmp_path_factory.mktemp("shard-cache")))
         yield
+
+
+@pytest.fixture(scope="session")
+def task(tmp_path_factory):
+    """A small task as a user would keep it: class folders and a concept table."""
+    from tests.support import make_task
+
+    return make_task(tmp_path_factory.mktemp("task"))

@@ -74,7 +74,7 @@ class Predictor:
         """The model's input for one image: [1, 3, size, size] in 0..1, on the CPU."""
         if not isinstance(image, str | os.PathLike | Image.Image):
             raise InputError(f"Give a path or a PIL image, not {type(image).__name__}.")
-        return eval_pixels([load_image(image if isinstance(image, Image.Image) else Path(image))], self.view)
+        return eval_pixels([image if isinstance(image, Image.Image) else load_image(Path(image))], self.view)
 
     def answers(self, prediction: Prediction) -> list[Answer]:
         answers = []

@@ -1,0 +1,4 @@
+# As in the paper, the scored images are also the unlabelled training images.
+extends: common/paper1_birds
+data: {source: "waterbirds:source200", target: "waterbirds:target200", test: "waterbirds:target200"}
+concept_uda: {tau: 0.7}

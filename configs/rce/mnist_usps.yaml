@@ -1,0 +1,2 @@
+extends: common/paper2_digits
+data: {source: "mnist:train", target: "usps:train", test: "usps:test"}

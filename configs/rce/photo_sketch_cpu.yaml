@@ -1,0 +1,2 @@
+extends: common/pacs_cpu
+data: {source: "pacs/photo", target: "pacs/sketch", test: "pacs/sketch"}

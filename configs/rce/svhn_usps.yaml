@@ -1,0 +1,2 @@
+extends: common/paper2_digits
+data: {source: "svhn:train", target: "usps:train", test: "usps:test"}

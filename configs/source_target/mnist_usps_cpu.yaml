@@ -1,0 +1,2 @@
+extends: rce/mnist_usps_cpu
+method: source_target

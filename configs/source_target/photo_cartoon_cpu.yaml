@@ -1,0 +1,2 @@
+extends: rce/photo_cartoon_cpu
+method: source_target

@@ -1,0 +1,2 @@
+extends: rce/photo_sketch_cpu
+method: source_target

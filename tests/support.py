@@ -1,0 +1,128 @@
+"""A small real task, and ways to train on it in this process or through a launcher."""
+
+import json
+import os
+import socket
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import numpy as np
+import torch
+from PIL import Image
+from safetensors.torch import load_file
+from sklearn.datasets import load_digits
+
+from data_shards import Batch
+from trainer.config import Network
+from trainer.engine.run import train
+from trainer.models.spec import ModelSpec
+from trainer.recipes import load_config
+
+REPOSITORY = Path(__file__).resolve().parents[1]
+CLASSES = ("zero", "one", "two", "three")
+CONCEPTS = "class,round,straight,curl\nzero,1,0,0\none,0,1,0\ntwo,0,1,1\nthree,0,,1\n"
+TEST_IMAGES = 22
+ACCELERATE = [sys.executable, "-m", "accelerate.commands.accelerate_cli", "launch"]
+
+
+def make_task(root):
+    digits = load_digits()
+    rows = iter(np.flatnonzero(digits.target < len(CLASSES)))
+    for domain, count, tint in (("source", 96, 1.0), ("target", 64, 0.6), ("test", TEST_IMAGES, 0.6)):
+        for _ in range(count):
+            row = next(rows)
+            pixels = digits.images[row][..., None] * 15 * np.array([1, tint, tint]) + (1 - tint) * 30
+            file = root / domain / CLASSES[digits.target[row]] / f"{row}.png"
+            file.parent.mkdir(parents=True, exist_ok=True)
+            Image.fromarray(pixels.astype(np.uint8)).resize((16, 16), Image.Resampling.BILINEAR).save(file)
+    (root / "concepts.csv").write_text(CONCEPTS)
+    return root
+
+
+def flags(task, run_dir, changes=None):
+    values = {
+        "data.source": task / "source",
+        "data.target": task / "target",
+        "data.test": task / "test",
+        "data.concepts": task / "concepts.csv",
+        "data.image_size": 16,
+        "backbone": "small",
+        "batch_size": 8,
+        "steps": 6,
+        "concept_uda.embedding_size": 8,
+        "concept_uda.discriminator_width": 16,
+        "rce.head_width": 16,
+        "run_dir": run_dir,
+    }
+    return [f"--{key}={value}" for key, value in (values | (changes or {})).items()]
+
+
+def run(task, run_dir, changes=None):
+    return train(load_config(flags(task, run_dir, changes))).metrics
+
+
+def metrics_of(run_dir):
+    return json.loads((run_dir / "metrics.json").read_text())
+
+
+def checkpoints_of(run_dir):
+    return sorted((run_dir / "checkpoints").glob("step-*"))
+
+
+def state_of(run_dir):
+    """Every weight, buffer and optimiser tensor of the newest checkpoint."""
+    newest = checkpoints_of(run_dir)[-1]
+    return load_file(newest / "weights.safetensors") | load_file(newest / "optimizer.safetensors")
+
+
+def assert_same_state(first, second, tolerance=0.0):
+    torch.testing.assert_close(state_of(first), state_of(second), rtol=tolerance, atol=tolerance)
+
+
+def environment(**extra):
+    path = os.pathsep.join([str(REPOSITORY), str(REPOSITORY / "kernels"), os.environ.get("PYTHONPATH", "")])
+    # Tests of several ranks run on CPU processes, so that they do not need several GPUs.
+    return os.environ | {"PYTHONPATH": path, "OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""} | extra
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def launcher(settings, processes):
+    file = REPOSITORY / "launch" / f"{settings}.yaml"
+    return [*ACCELERATE, f"--config_file={file}", f"--num_processes={processes}", f"--main_process_port={free_port()}"]
+
+
+def start(command, log, **extra):
+    with log.open("ab") as stream:
+        return subprocess.Popen(
+            command, stdout=stream, stderr=subprocess.STDOUT, env=environment(**extra), start_new_session=True
+        )
+
+
+def wait_until(condition, process, log, seconds=600):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert process.poll() is None and time.monotonic() < deadline, log.read_text()
+        time.sleep(0.001)
+
+
+def spec(classes=4, concepts=3, size=16, backbone="small", **network):
+    names = tuple(f"c{k}" for k in range(concepts))
+    return ModelSpec(backbone, size, tuple(map(str, range(classes))), names, names, Network(**network))
+
+
+def random_batch(rows, views=("train",), classes=None, concepts=0, size=16, dtype=torch.float64):
+    return Batch(
+        views={view: torch.rand(rows, 3, size, size, dtype=dtype) for view in views},
+        labels=torch.randint(classes, (rows,)) if classes else None,
+        concepts=torch.randint(2, (rows, concepts)).float() if concepts else None,
+        index=torch.arange(rows),
+        valid=torch.ones(rows, dtype=torch.bool),
+        random=torch.rand(rows, concepts),
+    )

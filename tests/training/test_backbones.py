@@ -1,0 +1,77 @@
+import dataclasses
+import shutil
+
+import pytest
+import torch
+
+import trainer
+from data_shards import open_images
+from tests.support import assert_same_state, run, spec, state_of
+from trainer.config import Optim
+from trainer.engine import batch_norm
+from trainer.engine.optimizer import build_optimizer, learning_rate
+from trainer.methods.baselines.source_target import Settings, SourceTarget
+from trainer.models.backbones import build_backbone
+
+
+@pytest.fixture(scope="module")
+def dinov2(tmp_path_factory):
+    transformers = pytest.importorskip("transformers")
+    folder = tmp_path_factory.mktemp("dinov2")
+    sizes = {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2, "image_size": 32, "patch_size": 8}
+    transformers.Dinov2Model(transformers.Dinov2Config(**sizes)).save_pretrained(folder)
+    return folder
+
+
+@pytest.mark.parametrize("name", ["lenet", "resnet18", "test_vit", "test_efficientnet", "mobilenetv3_small_050"])
+def test_backbones_give_their_width_and_list_every_parameter_once(name):
+    backbone = build_backbone(spec(backbone=name, size=32, pretrained=False))
+    assert backbone(torch.rand(2, 3, 32, 32)).shape == (2, backbone.width)
+    listed = [id(parameter) for layer in backbone.layers() for parameter in layer]
+    assert sorted(listed) == sorted(map(id, backbone.parameters()))
+
+
+def test_freezing_batch_norm_keeps_timms_activation_and_the_stored_names():
+    backbone = build_backbone(spec(backbone="test_efficientnet", size=32, pretrained=False))
+    images, names = torch.rand(2, 3, 32, 32), list(backbone.state_dict())
+    expected = backbone.eval()(images)
+    batch_norm.apply_policy(backbone, "frozen")
+    torch.testing.assert_close(backbone.train()(images), expected, rtol=1e-6, atol=0)
+    assert list(backbone.state_dict()) == names
+
+
+def test_layer_wise_rates_and_frozen_layers():
+    method = SourceTarget(spec(frozen_layers=2), Settings())
+    method.model.backbone.pretrained = True
+    groups = build_optimizer(method, Optim(layer_decay=0.5, backbone_lr_scale=0.1)).param_groups
+    scales = {parameter: group["lr_scale"] for group in groups for parameter in group["params"]}
+    assert [scales.get(layer[0]) for layer in method.model.backbone.layers()] == [None, None, 0.025, 0.05, 0.1]
+    assert scales[method.model.head.weight] == 1
+
+
+def test_schedules():
+    assert learning_rate(Optim(lr=1, schedule="inverse"), 15_000, 50_000) == pytest.approx(0.125)
+    assert learning_rate(Optim(lr=1), 50, 100) == pytest.approx(0.5)
+    assert [learning_rate(Optim(lr=1, schedule="constant", warmup_steps=1), step, 9) for step in range(3)] == [0.5, 1, 1]
+
+
+@pytest.mark.parametrize("name", ["small", "test_vit", "dinov2"])
+def test_activation_checkpointing_changes_no_weight(task, tmp_path, request, name):
+    backbone = request.getfixturevalue("dinov2") if name == "dinov2" else name
+    settings = {"backbone": backbone, "network.pretrained": False, "data.image_size": 32, "steps": 2}
+    settings |= {"network.batch_norm": "frozen", "network.frozen_layers": 1, "optim.name": "sgd"}
+    run(task, tmp_path / "plain", settings)
+    run(task, tmp_path / "recomputed", settings | {"network.activation_checkpointing": True})
+    assert_same_state(tmp_path / "plain", tmp_path / "recomputed", 1e-7)
+
+
+def test_a_transformers_model_starts_from_its_weights_and_opens_without_them(task, dinov2, tmp_path):
+    borrowed = shutil.copytree(dinov2, tmp_path / "dinov2")
+    metrics = run(task, tmp_path / "run", {"backbone": borrowed, "network.frozen_layers": 2})
+    published = build_backbone(dataclasses.replace(spec(), backbone=str(borrowed))).state_dict()
+    shutil.rmtree(borrowed)
+    state = state_of(tmp_path / "run")
+    changed = {name for name, value in published.items() if not torch.equal(value, state[f"model.backbone.{name}"])}
+    assert changed and all("layer.1." in name or name.startswith("net.layernorm") for name in changed)
+    scores = trainer.load(tmp_path / "run").evaluate(open_images(str(task / "test")))
+    assert scores["fidelity_same_class"] == metrics["target"]["fidelity_same_class"]
