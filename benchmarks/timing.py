@@ -38,11 +38,16 @@ def seconds(work: Work, device: torch.device = CPU, calls: int = 1) -> float:
 
 
 def compare(
-    works: Mapping[str, Work], device: torch.device = CPU, min_seconds: float = 2.0, min_rounds: int = 3
+    works: Mapping[str, Work],
+    device: torch.device = CPU,
+    min_seconds: float = 2.0,
+    min_rounds: int = 3,
+    warm_up: bool = True,
 ) -> dict[str, Timing]:
-    """Times the candidates in turns, after a warm-up, so that a drift in the machine's speed touches all alike."""
-    for work in works.values():
-        work()
+    """Times the candidates in turns, so that a drift in the machine's speed touches all alike."""
+    if warm_up:
+        for work in works.values():
+            work()
     # Calls queue up on a GPU as they do in training; waiting after each would time the wait.
     calls = 10 if device.type == "cuda" else 1
     samples: dict[str, list[float]] = {name: [] for name in works}

@@ -93,5 +93,5 @@ def input_gradient(a: Tensor, b: Tensor, pushes: Tensor, pulls: Tensor, first: i
     return grad_unit.mul_(factor * inverse).contiguous()
 
 
-_tiled = TiledNTXent(normalise, fold_tile, row_terms, weigh_tile, input_gradient)
-KERNELS = Kernels(mix_forward, mix_backward, _tiled.negative_lse, _tiled.nt_xent)
+TILED_NT_XENT = TiledNTXent(normalise, fold_tile, row_terms, weigh_tile, input_gradient)
+KERNELS = Kernels(mix_forward, mix_backward, TILED_NT_XENT.negative_lse, TILED_NT_XENT.nt_xent)

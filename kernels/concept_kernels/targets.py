@@ -13,8 +13,9 @@ import torch
 SOURCES = Path(__file__).parent / "csrc"
 TORCH = Path(torch.__file__).parent
 # The stable ABI as of torch 2.10: one build serves every later release.
-COMMON_FLAGS = ("-std=c++17", "-O3", "-shared", "-DTORCH_TARGET_VERSION=0x020a000000000000")
+COMMON_FLAGS = ("-std=c++17", "-shared", "-DTORCH_TARGET_VERSION=0x020a000000000000")
 HOST_FLAGS = ("-fPIC", "-fvisibility=hidden")
+CPU_OPTIMISATION = ("-O3", "-ffp-contract=fast", "-fno-math-errno")  # not -ffast-math, which loses NaN
 AVX2_FLAGS = ("-mavx2", "-mfma", "-mf16c", "-mprfchw")
 INSTRUCTION_SETS = {
     "portable": (),
@@ -54,13 +55,14 @@ def cpu_target(instruction_set: str | None = None) -> Target:
     if instruction_set is None:
         capability = torch.backends.cpu.get_cpu_capability().lower()
         instruction_set = capability if capability in INSTRUCTION_SETS else "portable"
-    flags = (*COMMON_FLAGS, *HOST_FLAGS, "-ffp-contract=fast", "-fno-math-errno", *INSTRUCTION_SETS[instruction_set])
+    flags = (*COMMON_FLAGS, *HOST_FLAGS, *CPU_OPTIMISATION, *INSTRUCTION_SETS[instruction_set])
     return Target(instruction_set, SOURCES / "cpu" / "ops.cpp", flags)
 
 
 def cuda_target(major: int, minor: int) -> Target:
     architecture = f"sm_{major}{minor}"
-    flags = (*COMMON_FLAGS, "-DUSE_CUDA", f"-arch={architecture}", "-Xcompiler", ",".join(HOST_FLAGS))
+    # -O1 is for the host code, which only launches kernels. nvcc always optimises device code fully.
+    flags = (*COMMON_FLAGS, "-O1", "-DUSE_CUDA", f"-arch={architecture}", "-Xcompiler", ",".join(HOST_FLAGS))
     return Target(architecture, SOURCES / "cuda" / "ops.cu", flags, uses_nvcc=True)
 
 

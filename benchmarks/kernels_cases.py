@@ -1,0 +1,136 @@
+"""The cases of the kernel benchmark: for each, one forward and backward pass by us, by each peer, and the floor."""
+
+import os
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+import concept_kernels
+from benchmarks.timing import Work
+
+OURS, FALLBACK, FLOOR = "concept_kernels", "concept_kernels, plain path", "floor"
+
+
+@dataclass
+class Case:
+    name: str
+    dtype: torch.dtype
+    works: dict[str, Work]
+    floor_scale: float = 1.0  # the floor is this many times its timed work
+
+
+def lightly_loss() -> type | None:
+    os.environ.setdefault("LIGHTLY_DID_VERSION_CHECK", "True")  # some releases go online when imported
+    try:
+        from lightly.loss import NTXentLoss
+    except ImportError:
+        return None
+    return NTXentLoss
+
+
+def dense_nt_xent(a: Tensor, b: Tensor, temperature: float) -> Tensor:
+    unit = F.normalize(torch.cat([a, b], dim=-2), dim=-1)
+    index = torch.arange(unit.shape[-2], device=a.device)
+    logits = ((unit / temperature) @ unit.mT).masked_fill(index[:, None] == index, -torch.inf)
+    partners = index.roll(a.shape[-2]).expand(unit.shape[:-1])
+    return F.cross_entropy(logits.flatten(0, -2), partners.flatten())
+
+
+def packed_mix(embeddings: Tensor, weight: Tensor, bias: Tensor) -> tuple[Tensor, Tensor]:
+    logits = (embeddings * weight.to(embeddings.dtype)).sum(-1) + bias
+    positive, negative = embeddings.chunk(2, dim=-1)
+    return torch.lerp(negative, positive, logits.sigmoid().unsqueeze(-1).to(embeddings.dtype)), logits
+
+
+def layer_per_concept_mix(embeddings: Tensor, weight: Tensor, bias: Tensor) -> tuple[Tensor, Tensor]:
+    mixed, logits = [], []
+    layers = zip(weight.to(embeddings.dtype).split(1), bias.to(embeddings.dtype).split(1), strict=True)
+    for embedding, layer in zip(embeddings.unbind(1), layers, strict=True):
+        logits.append(F.linear(embedding, *layer))
+        share = logits[-1].sigmoid()
+        positive, negative = embedding.chunk(2, dim=-1)
+        mixed.append(share * positive + (1 - share) * negative)
+    return torch.stack(mixed, dim=1), torch.cat(logits, dim=1).float()
+
+
+def nt_xent_case(
+    shape: tuple[int, ...], dtype: torch.dtype, device: torch.device, temperature: float = 0.5, peers: bool = True
+) -> Case:
+    a, b = (torch.randn(shape, dtype=dtype, device=device, requires_grad=True) for _ in range(2))
+
+    def passes(loss: Callable) -> Work:
+        return lambda: torch.autograd.grad(loss(a, b, temperature), (a, b))
+
+    works = {OURS: passes(concept_kernels.nt_xent)}
+    if peers:
+        works[FALLBACK] = partial(_on_plain_path, works[OURS])
+        works["torch.compile"] = passes(torch.compile(dense_nt_xent, fullgraph=True, dynamic=False))
+        works["dense torch"] = passes(dense_nt_xent)
+    if peers and (loss_class := lightly_loss()):
+        module = loss_class(temperature)
+        works["lightly"] = passes(lambda a, b, _: module(a, b) if a.dim() == 2 else sum(map(module, a, b)) / len(a))
+
+    # The floor is 4 rows^2 d operations a batch, at the rate of the vendor's product on a shape that suits it.
+    side, depth = (2048, 128) if device.type == "cpu" else (4096, 4096)
+    factor, out = (torch.randn(side, columns, dtype=dtype, device=device) for columns in (depth, side))
+    works[FLOOR] = lambda: torch.mm(factor, factor.T, out=out)
+    *groups, pairs, width = shape
+    name = "NT-Xent, " + "".join(f"{count} x " for count in groups) + f"{pairs:,} pairs, d {width}"
+    name += "" if temperature == 0.5 else f", temperature {temperature}"
+    return Case(name, dtype, works, floor_scale=16 * pairs * a.numel() / (2 * side**2 * depth))
+
+
+def mixing_case(shape: tuple[int, int, int], dtype: torch.dtype, device: torch.device) -> Case:
+    batch, concepts, half = shape
+    embeddings = torch.randn(batch, concepts, 2 * half, dtype=dtype, device=device)
+    weight, bias = torch.randn(concepts, 2 * half, device=device) / half**0.5, torch.randn(concepts, device=device)
+    inputs = [tensor.requires_grad_() for tensor in (embeddings, weight, bias)]
+    upstream = torch.randn(shape, dtype=dtype, device=device), torch.randn(batch, concepts, device=device)
+
+    def passes(mix: Callable) -> Work:
+        return lambda: torch.autograd.grad(mix(*inputs), inputs, upstream)
+
+    # The floor is a copy of as many bytes: embeddings twice, their gradient, the mixture and its gradient.
+    source, destination = (torch.randn(2, *embeddings.shape, dtype=dtype, device=device) for _ in range(2))
+    works = {
+        OURS: passes(concept_kernels.concept_mix),
+        FALLBACK: partial(_on_plain_path, passes(concept_kernels.concept_mix)),
+        "torch.compile": passes(torch.compile(packed_mix, fullgraph=True, dynamic=False)),
+        "packed torch": passes(packed_mix),
+        "a layer per concept": passes(layer_per_concept_mix),
+        FLOOR: lambda: destination.copy_(source),
+    }
+    return Case(f"Mixing, B {batch:,}, K {concepts}, m {half}", dtype, works)
+
+
+def cases(device: torch.device) -> list[Callable[[], Case]]:
+    """Each case is made only when its turn comes, so that their inputs are not all held at once."""
+    if device.type == "cuda":
+        return [
+            partial(nt_xent_case, (256, 128), torch.bfloat16, device),
+            partial(nt_xent_case, (16384, 128), torch.bfloat16, device),
+            partial(mixing_case, (4096, 112, 64), torch.bfloat16, device),
+        ]
+    return [
+        partial(nt_xent_case, (24, 126), torch.float32, device),
+        partial(nt_xent_case, (256, 128), torch.float32, device),
+        partial(nt_xent_case, (16, 64, 64), torch.float32, device),
+        partial(mixing_case, (256, 112, 64), torch.float32, device),
+        partial(mixing_case, (256, 112, 64), torch.bfloat16, device),
+        partial(nt_xent_case, (4096, 128), torch.float32, device),
+        partial(nt_xent_case, (4096, 128), torch.float32, device, temperature=0.01, peers=False),
+        partial(nt_xent_case, (32768, 128), torch.float32, device, peers=False),
+    ]
+
+
+def _on_plain_path(work: Work) -> object:
+    before = os.environ.get("CONCEPT_KERNELS", "auto")
+    os.environ["CONCEPT_KERNELS"] = "fallback"
+    try:
+        return work()
+    finally:
+        os.environ["CONCEPT_KERNELS"] = before
