@@ -66,13 +66,19 @@ def _positive(text: str) -> int:
     return int(text)
 
 
+def _say(text: str) -> None:
+    """Prints even what the terminal's encoding lacks."""
+    encoding = sys.stdout.encoding or "utf-8"
+    print(text.encode(encoding, "backslashreplace").decode(encoding), flush=True)
+
+
 def _pack(args: argparse.Namespace) -> None:
     from data_shards.opening import pack
     from data_shards.summary import headline
 
     names = ("root", "concepts", "skip_broken", "max_side", "shard_size", "workers")
     images = pack(args.sources, args.out, **{name: getattr(args, name) for name in names})
-    print(f"{args.out}: {headline(images)}", *images.notes, sep="\n")
+    _say("\n".join([f"{args.out}: {headline(images)}", *images.notes]))
 
 
 def _inspect(args: argparse.Namespace) -> None:
@@ -83,14 +89,14 @@ def _inspect(args: argparse.Namespace) -> None:
     if args.sheet and args.sheet.suffix.lower() != ".png":
         raise DataError(f"{args.sheet} must end in .png.")
     images = open_images(args.shards, root=args.root, concepts=args.concepts, skip_broken=args.skip_broken)
-    print(summarise(images), end="\n\n", flush=True)
+    _say(summarise(images) + "\n")
     if not args.no_verify:
         for pack in images.packs:
             pack.verify()
-        print("Checksums: all match", flush=True)
+        _say("Checksums: all match")
 
     from data_shards.contact_sheet import write_contact_sheet  # imports torch, so the counts come first
 
     sheet = args.sheet or cache_folder() / "sheets" / f"{images.fingerprint}.png"
     write_contact_sheet(images, sheet)
-    print(f"Contact sheet: {sheet}")
+    _say(f"Contact sheet: {sheet}")

@@ -5,6 +5,8 @@ from collections.abc import Iterable
 
 log = logging.getLogger("data_shards")
 
+HOW_TO_SKIP = "Mend them, or leave them out with --skip-broken (data.skip_broken in training)."
+
 
 class DataError(ValueError):
     """A mistake in the user's data. The message names the file, the cause and the mend."""

@@ -2,6 +2,7 @@
 
 import io
 import os
+import re
 import stat
 import warnings
 from collections.abc import Iterable, Iterator
@@ -25,6 +26,9 @@ IMAGE_SUFFIXES = tuple(
     f".{suffix}"
     for suffix in "jpg jpeg jpe jfif png webp bmp gif tif tiff ppm pgm pbm avif heic heif".split()  # noqa: SIM905
 )
+_JPEG_MARKER = re.compile(rb"\xff[^\x00\xd0-\xd7\xff]")
+_PNG_BIT_DEPTH_AT = 24
+_PNG_END = b"\0\0\0\0IEND\xaeB`\x82"
 _LITTER = {"__macosx", "__pycache__", "@eadir", "$recycle.bin", "system volume information", "thumbs.db", "desktop.ini"}
 
 
@@ -164,8 +168,33 @@ def _decode(data: bytes) -> tuple[Image.Image, str, bool]:
         raise BrokenImageError(f"not an image in a known format ({', '.join(_FORMATS)})") from None
     except Exception as error:  # Pillow's decoders raise errors of many types on damaged files
         raise BrokenImageError(f"damaged ({error})") from None
-    is_plain_png = image.format == "PNG" and data[24] == 8 and not getattr(image, "is_animated", False)  # bit depth
-    return pixels, image.format or "", pixels is image and (image.format == "JPEG" or is_plain_png)
+    return pixels, image.format or "", pixels is image and _every_decoder_reads(image, data)
+
+
+def _every_decoder_reads(image: Image.Image, data: bytes) -> bool:
+    """Pillow forgives faults of structure at which DALI stops, such as a wrong checksum or a missing end."""
+    if image.format == "JPEG":
+        return _has_sound_jpeg_segments(data)
+    if image.format != "PNG" or data[_PNG_BIT_DEPTH_AT] != 8 or not data.endswith(_PNG_END):
+        return False
+    try:
+        Image.open(io.BytesIO(data), formats=["PNG"]).verify()
+    except (OSError, SyntaxError):
+        return False
+    return not getattr(image, "is_animated", False)
+
+
+def _has_sound_jpeg_segments(data: bytes) -> bool:
+    """Whether each segment starts where the last one ended, up to the end marker."""
+    position = 2
+    while (marker := data[position : position + 2]) != b"\xff\xd9":
+        if not _JPEG_MARKER.match(marker):
+            return False
+        position += 2 + int.from_bytes(data[position + 2 : position + 4], "big")
+        if marker == b"\xff\xda":  # compressed data runs to the next marker
+            following = _JPEG_MARKER.search(data, position)
+            position = following.start() if following else len(data)
+    return True
 
 
 def _known_formats() -> list[str]:

@@ -21,6 +21,7 @@ FORMAT = "conceptshift-shards"
 VERSION = 1
 MANIFEST_FILE = "manifest.json"
 SAMPLES_FILE = "samples.safetensors"
+REJECTED_FILE = "rejected.txt"
 COLUMNS = ("label", "concepts", "content_id", "offset", "length", "size", "name_length")
 _OPEN_SHARDS = 128
 _MEND = "Copy or pack the set again."

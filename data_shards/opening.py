@@ -9,13 +9,11 @@ from dataclasses import replace
 from functools import cache
 from pathlib import Path
 
-import numpy as np
-
-from data_shards.errors import DataError, log
+from data_shards.errors import HOW_TO_SKIP, DataError, log
 from data_shards.image_set import ImageSet
-from data_shards.manifest import VERSION, PackedSet, is_packed
+from data_shards.manifest import REJECTED_FILE, VERSION, Manifest, PackedSet, is_packed
 from data_shards.sources.concept_table import ConceptTable, read_concept_table
-from data_shards.sources.listing import Concepts, Listing, Source
+from data_shards.sources.listing import Listing, Source
 from data_shards.sources.resolve import resolve
 from data_shards.storage import cache_folder, locked
 
@@ -85,7 +83,7 @@ def _cached(source: Source, skip_broken: bool, check: Callable[[Listing], None])
     """The source's shards in the cache. The folder's name changes whenever the source does."""
     read = cache(source.read)
     state = _file_states(source.files()) if source.files else _listing_state(read())
-    key = hashlib.sha256(json.dumps([VERSION, source.identity, skip_broken, state]).encode()).hexdigest()[:20]
+    key = hashlib.sha256(json.dumps([VERSION, source.identity, state]).encode()).hexdigest()[:20]
     label = re.sub(r"[^A-Za-z0-9]+", "-", source.identity)[-40:].strip("-")
     folder = cache_folder() / "packed" / f"{label}-{key}"
     if not is_packed(folder):
@@ -96,6 +94,12 @@ def _cached(source: Source, skip_broken: bool, check: Callable[[Listing], None])
                 check(read())
                 log.info("Packing %s images of %s into %s", f"{len(read().names):,}", read().origin, folder)
                 write_pack(read(), folder, PackOptions(skip_broken=skip_broken))
+                return folder
+    if skipped := Manifest.read(folder).skipped:
+        problem = f"{skipped:,} images are missing or broken; all are listed in {folder / REJECTED_FILE}."
+        if not skip_broken:
+            raise DataError(f"{problem} {HOW_TO_SKIP}")
+        log.warning("%s They are skipped.", problem)
     return folder
 
 
@@ -125,5 +129,5 @@ def _with_table(images: ImageSet, table: ConceptTable) -> ImageSet:
         for pack, row in map(images.locate, range(len(images))):
             yield pack.manifest.origin, pack.name(row)
 
-    found: Concepts = table.join(full_names(), images.labels, images.class_names)
-    return replace(images, concepts=np.asarray(found.values), concept_names=found.names, concept_groups=found.groups)
+    found = table.join(full_names(), images.labels, images.class_names)
+    return replace(images, concepts=found.values, concept_names=found.names, concept_groups=found.groups)

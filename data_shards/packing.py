@@ -13,20 +13,20 @@ from pathlib import Path
 import numpy as np
 from tqdm import tqdm
 
-from data_shards.errors import DataError, log, plain, some_of
+from data_shards.errors import HOW_TO_SKIP, DataError, log, plain, some_of
 from data_shards.image_files import BrokenImageError, is_litter
-from data_shards.manifest import SAMPLES_FILE, Manifest, is_packed, write_arrays
+from data_shards.manifest import REJECTED_FILE, SAMPLES_FILE, Manifest, is_packed, write_arrays
 from data_shards.processes import map_in_order, usable_cores
 from data_shards.shard_writer import Receipt, ShardPlan, write_shard
 from data_shards.sources.listing import Listing, load
 from data_shards.storage import RECEIPTS_FOLDER, checksum, locked, unwritable, written_atomically
 
 SHARD_BYTES = 128 * 2**20
-REJECTED_FILE = "rejected.txt"
 _LOCK = ".lock"
 _OWN_FILE = re.compile(r"(shard-\d+\.(tar|idx)|samples\.safetensors|rejected\.txt|manifest\.json)(\.partial)?")
 _HASH_CHUNK = 2000
 _PROBLEMS_SHOWN = 20
+_LARGE_SIDE = 1024
 
 
 @dataclass(frozen=True)
@@ -83,7 +83,10 @@ def _write(listing: Listing, folder: Path, options: PackOptions) -> None:
     for path in folder.iterdir():  # left by an attempt on an earlier state of the source
         if _OWN_FILE.fullmatch(path.name) and path.stem not in keep:
             path.unlink()
-    write_arrays(folder / SAMPLES_FILE, _sample_columns(listing, written))
+    columns = _sample_columns(listing, written)
+    write_arrays(folder / SAMPLES_FILE, columns)
+    if np.median(columns["size"].min(axis=1)) > _LARGE_SIDE:
+        log.warning("The images of %s are large and slow to decode; pack --max-side 512 shrinks them", listing.origin)
     Manifest(
         count=sum(shard.count for shard in shards),
         class_names=list(listing.class_names),
@@ -180,8 +183,7 @@ def _report(problems: dict[int, str], listing: Listing, folder: Path, skip: bool
         log.warning("%s and were skipped. %s", summary, where)
         return
     shown = "".join(f"\n  {line}" for line in lines[:_PROBLEMS_SHOWN])
-    mend = "Mend them, or leave them out with --skip-broken (data.skip_broken in training)."
-    raise DataError(f"{summary}:{shown}\n{where} {mend if some_remain else 'Check where the images lie.'}")
+    raise DataError(f"{summary}:{shown}\n{where} {HOW_TO_SKIP if some_remain else 'Check where the images lie.'}")
 
 
 def _sample_columns(listing: Listing, written: Sequence[tuple[ShardPlan, Receipt]]) -> dict[str, np.ndarray]:

@@ -1,6 +1,6 @@
 """Worker processes that sit out a job's signals, yet never outlive their parent.
 
-The standard pools stop their workers with SIGTERM, so they hang on workers that ignore it.
+A scheduler signals every process of a job. The trainer needs its workers until it has taken a checkpoint.
 """
 
 import gc
@@ -10,7 +10,6 @@ import os
 import signal
 import sys
 import threading
-import time
 import traceback
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator
@@ -58,12 +57,14 @@ def job_signals_held() -> Iterator[None]:
         signal.pthread_sigmask(signal.SIG_SETMASK, before)
 
 
-def exit_with_parent(parent: int) -> None:
-    """Ends this process soon after `parent` dies, however it dies."""
+def obey_only(parent: int) -> None:
+    """In a process started under `job_signals_held`: exits when `parent` dies or itself sends SIGTERM."""
 
     def watch() -> None:
         while os.getppid() == parent:
-            time.sleep(_PARENT_POLL_SECONDS)
+            received = signal.sigtimedwait({signal.SIGTERM}, _PARENT_POLL_SECONDS)
+            if received and received.si_pid == parent:
+                break
         os._exit(1)
 
     threading.Thread(target=watch, daemon=True).start()
@@ -91,10 +92,6 @@ class _Worker(ForkProcess):
         with job_signals_held():
             self.start()
         far_end.close()
-
-    def terminate(self) -> None:
-        """Python calls this at exit for every worker still running."""
-        self.kill()
 
     def submit(self, task: int) -> None:
         try:
@@ -144,9 +141,7 @@ def _map_in_processes(
 
 def _serve(function: Callable[[int], Any], prepare: Callable[[], None] | None, pipe: Connection, parent: int) -> None:
     gc.freeze()  # collecting the parent's garbage here would run its finalisers, CUDA's among them
-    for number in JOB_SIGNALS:
-        signal.signal(number, signal.SIG_IGN)
-    exit_with_parent(parent)
+    obey_only(parent)
     if prepare:
         prepare()
     while True:

@@ -23,7 +23,7 @@ from data_shards.randomness import Draws
 from data_shards.view import View
 
 LOADERS = ("memory", "workers", "dali")
-MEMORY_BUDGET = 768 * 2**20
+MEMORY_BUDGET = 900 * 10**6
 Device = torch.device | str
 
 

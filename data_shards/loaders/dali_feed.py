@@ -4,8 +4,6 @@ DALI's own reader and random operators keep state, which would rule out exact re
 """
 
 import os
-import signal
-import threading
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,7 +11,7 @@ import numpy as np
 
 from data_shards.loaders.schedule import Schedule
 from data_shards.loaders.view_plan import LUMA, ViewPlan
-from data_shards.processes import exit_with_parent
+from data_shards.processes import obey_only
 
 _NO_BLUR_SIGMA = 0.01  # DALI refuses 0; this gives the neighbours a weight of exactly 0
 
@@ -55,13 +53,6 @@ def parameters(plan: ViewPlan) -> dict[str, np.ndarray]:
 
 def _arrive_in_reader(schedule: Schedule, stream: str, parent: int) -> Feed:
     """Runs first in each of DALI's reader processes, which start with the job's signals blocked."""
-
-    def obey_parent_only() -> None:  # DALI itself stops a stuck reader with SIGTERM
-        while signal.sigwaitinfo({signal.SIGTERM}).si_pid != parent:
-            pass
-        os._exit(1)
-
     if os.getpid() != parent:
-        exit_with_parent(parent)
-        threading.Thread(target=obey_parent_only, daemon=True).start()
+        obey_only(parent)
     return Feed(schedule, stream)

@@ -17,8 +17,8 @@ SMALL_SIDE = 64
 
 
 def bytes_needed(images: ImageSet, image_size: int) -> int:
-    """About how much memory a set takes once all of it has been seen."""
-    return 3 * int(images.sizes.astype(np.int64).prod(axis=1).clip(min=image_size**2).sum())
+    """The memory that a set's pixels and one fixed crop of each take, once all have been seen."""
+    return 3 * (int(images.sizes.prod(axis=1, dtype=np.int64).sum()) + len(images) * image_size**2)
 
 
 def load_views(

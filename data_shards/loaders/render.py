@@ -36,12 +36,11 @@ def render(crops: Tensor, plan: ViewPlan, device: torch.device, at_once: int | N
         result = torch.from_numpy(np.empty(crops.shape, np.float32))
     else:
         result = torch.empty(crops.shape, dtype=torch.float32, device=device)
-    with torch.autocast(device.type, enabled=False):
-        for start in range(0, count, at_once):
-            rows = slice(start, start + at_once)
-            pixels = result[rows].copy_(_flip(crops[rows], plan, rows)).div_(255)
-            for step in (_warp, _recolour, _blur):
-                step(pixels, plan, rows)
+    for start in range(0, count, at_once):
+        rows = slice(start, start + at_once)
+        pixels = result[rows].copy_(_flip(crops[rows], plan, rows)).div_(255)
+        for step in (_warp, _recolour, _blur):
+            step(pixels, plan, rows)
     return result.permute(0, 3, 1, 2)
 
 

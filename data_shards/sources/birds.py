@@ -73,7 +73,7 @@ def holds_waterbirds(folder: Path) -> bool:
     if not (path := folder / "metadata.csv").is_file():
         return False
     with path.open("rb") as file:
-        return b"place_filename" in file.read(4096).replace(b"\0", b"").lower()
+        return b"placefilename" in file.read(4096).translate(None, b"\0 _-").lower()
 
 
 def waterbirds_source(folder: Path, part: str, roots: Sequence[Path] = ()) -> Source:

@@ -8,10 +8,17 @@ import numpy as np
 
 from data_shards.errors import DataError, UnmatchedTableError, log, some_of
 from data_shards.names import loose, positions_of
-from data_shards.sources.labels import CLASS_HEADINGS, PATH_HEADINGS, distinct_rows, read_concepts, whole_number
+from data_shards.sources.labels import (
+    CLASS_HEADINGS,
+    PATH_HEADINGS,
+    distinct_rows,
+    is_prose,
+    read_concepts,
+    whole_number,
+)
 from data_shards.sources.listing import Concepts
 from data_shards.sources.paths import normal_path
-from data_shards.sources.tables import NOT_CONCEPTS, path_column
+from data_shards.sources.tables import NOT_CONCEPTS, is_yes_or_no, path_column
 from data_shards.sources.text import Table, heading, read_table
 
 _NO_ROW = -1
@@ -62,10 +69,10 @@ class ConceptTable:
                 f"{self.path} has no row for any of the images. It has names like {self.keys[0]!r} "
                 f"(line {self.lines[0]}); the images have names like {images[0][1]!r}. Write them that way."
             )
-        shared = np.flatnonzero(np.bincount(rows[rows != _NO_ROW]) > 1)
-        for row in shared.tolist():
-            if len(fitting := {"/".join(images[i]) for i in np.flatnonzero(rows == row)}) > 1:
-                problem = f"{self.keys[row]!r} fits several images: {some_of(sorted(fitting), 3)}"
+        first: dict[int, tuple[str, str]] = {}
+        for row, image in zip(rows.tolist(), images, strict=True):
+            if row != _NO_ROW and first.setdefault(row, image) != image:
+                problem = f"{self.keys[row]!r} fits both {'/'.join(first[row])!r} and {'/'.join(image)!r}"
                 raise DataError(f"{self.path}, line {self.lines[row]}: {problem}. Write more of its path.")
         return rows
 
@@ -91,7 +98,10 @@ def read_concept_table(path: Path) -> ConceptTable:
     table = read_table(path, (*PATH_HEADINGS, *CLASS_HEADINGS))
     paths = path_column(table)
     key = paths if paths is not None else _class_column(table)
-    columns = [i for i, name in enumerate(table.header) if i != key and heading(name) not in NOT_CONCEPTS]
+    others = [i for i in range(len(table.header)) if i != key]
+    columns = [i for i in others if heading(table.header[i]) not in NOT_CONCEPTS and not _holds_remarks(table, i)]
+    if unused := [table.header[i] for i in others if i not in columns and table.header[i]]:
+        log.info("%s: the columns %s are not read as concepts", path, some_of(unused))
     if not columns or not table.rows:
         raise DataError(f"{path} holds no concepts. It needs a header like 'class,striped,round' and rows below it.")
     if all(whole_number(table.header[column]) in (0, 1) for column in columns):
@@ -112,9 +122,16 @@ def _class_column(table: Table) -> int:
     """The column with a known heading, or else the first that is not a row number."""
     if (named := table.column(CLASS_HEADINGS)) is not None:
         return named
+    if is_yes_or_no(table, 0) and not all(cells[0].isdigit() for _, cells in table.rows):
+        raise table.error(table.header_line, "no column names a class or an image. Add one named 'class' or 'path'")
     first_is_index = heading(table.header[0]) in NOT_CONCEPTS and all(cells[0].isdigit() for _, cells in table.rows)
     second_is_text = len(table.header) > 1 and all(whole_number(cells[1]) is None for _, cells in table.rows)
     return int(first_is_index and second_is_text)
+
+
+def _holds_remarks(table: Table, column: int) -> bool:
+    filled = [cells[column] for _, cells in table.rows if cells[column]]
+    return bool(filled) and all(map(is_prose, filled))
 
 
 def _class_key(name: str) -> str:

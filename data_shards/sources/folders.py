@@ -3,11 +3,12 @@
 from pathlib import Path
 
 from data_shards.errors import DataError, log, some_of
-from data_shards.image_files import IMAGE_SUFFIXES, is_image_name, walk_files
+from data_shards.image_files import IMAGE_SUFFIXES, is_image_name, is_litter, walk_files
 from data_shards.names import in_natural_order, tidy
 from data_shards.sources.listing import Listing
 
 _SPLIT_NAMES = {"train", "training", "val", "valid", "validation", "test", "testing"}
+_HOLDER_NAMES = {"images", "imgs", "img", "photos", "data", "unlabeled", "unlabelled"}
 
 
 def read_folder(folder: Path) -> Listing:
@@ -28,6 +29,9 @@ def read_folder(folder: Path) -> Listing:
     classes = [tidy(name.partition("/")[0]) if "/" in name else None for name in names]
     class_names = in_natural_order(name for name in classes if name is not None)
     _check_are_classes(folder, names, class_names)
+    folders = (tidy(path.name) for path in folder.iterdir() if path.is_dir() and not is_litter(path.name))
+    if empty := sorted(set(folders) - set(class_names)):
+        log.warning("%s: these folders hold no images, so they are not classes: %s", folder, some_of(empty))
     numbers = {name: number for number, name in enumerate(class_names)}
     return Listing.of_files(folder, names, [numbers[name or ""] for name in classes], class_names)
 
@@ -40,7 +44,7 @@ def _only_folder(names: list[str]) -> str | None:
 def _one_folder(folder: Path, names: list[str]) -> Listing:
     """Flat images are unlabelled. A single folder is a class, unless its name says that it merely holds images."""
     inner = _only_folder(names)
-    if inner and inner.casefold() not in {"images", "imgs", "img", "unlabeled", "unlabelled", folder.name.casefold()}:
+    if inner and inner.casefold() not in {*_HOLDER_NAMES, *_SPLIT_NAMES, folder.name.casefold()}:
         return Listing.of_files(folder, names, [0] * len(names), [tidy(inner)])
     return Listing.of_files(folder, names, [-1] * len(names), ())
 

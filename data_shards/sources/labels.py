@@ -30,7 +30,7 @@ _WORDS = {
     **dict.fromkeys(("no", "n", "false", "f", "absent"), 0),
     **dict.fromkeys((*_UNKNOWN, "unknown"), -1),
 }
-_WHOLE_NUMBER = re.compile(r"\+?(-?[0-9]{1,18})(?:[.,]0+)?")
+_WHOLE_NUMBER = re.compile(r"\+?(-?[0-9]{1,18})(?:[.,]0+)?(?:[eE]\+00)?")
 
 
 @lru_cache(maxsize=4096)
@@ -42,8 +42,22 @@ def whole_number(cell: str) -> int | None:
 @lru_cache(maxsize=4096)
 def concept_value(cell: str) -> int | None:
     """1 for present, 0 for absent, -1 for unknown, and None for anything else."""
-    number = whole_number(cell)
-    return number if number in (0, 1) else _WORDS.get(cell.casefold())
+    if cell.casefold() in _WORDS:
+        return _WORDS[cell.casefold()]
+    number = _number(cell)
+    return int(number == 1) if number in (0, 1) else None
+
+
+def is_prose(cell: str) -> bool:
+    """Whether a cell is neither a concept value nor an attempt at one, such as 0.5 or a tick."""
+    return len(cell) > 1 and concept_value(cell) is None and _number(cell) is None
+
+
+def _number(cell: str) -> float | None:
+    try:
+        return float(cell.replace(",", "."))
+    except ValueError:
+        return None
 
 
 def read_concepts(table: Table, columns: Sequence[int]) -> Concepts:
@@ -69,7 +83,7 @@ def number_classes(cells: Sequence[str]) -> tuple[np.ndarray, tuple[str, ...]]:
     for cell, _ in Counter(cells).most_common():
         number = whole_number(cell)
         if cell.casefold() not in _UNKNOWN and number != -1:
-            name = re.sub(r"[.,]0+$", "", cell) if number is not None else cell
+            name = re.sub(r"[.,eE].*", "", cell) if number is not None else cell
             name_of[cell] = spelling.setdefault(loose(name) if number is None else str(number), name)
     class_names = in_natural_order(spelling.values())
     numbers = {name: number for number, name in enumerate(class_names)}

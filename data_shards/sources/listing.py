@@ -123,7 +123,7 @@ def origin_of(folder: Path) -> str:
 
 def printable(name: str) -> str:
     """A file name as valid text, even if its bytes on disk are in an old encoding."""
-    return name if name.isascii() else os.fsencode(name).decode(errors="backslashreplace")
+    return name if name.isascii() else name.encode(errors="surrogateescape").decode(errors="backslashreplace")
 
 
 def load(image: ImageReference) -> bytes | np.ndarray:

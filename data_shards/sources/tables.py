@@ -41,6 +41,8 @@ def read_image_table(file: Path, folders: Sequence[Path], part: str | None = Non
         if not cells[paths]:
             raise table.error(line, f"nothing under {table.header[paths]!r}. Add the image's path, or remove the row")
     concepts = read_concepts(table, columns)
+    if columns:
+        log.info("%s: reading the columns %s as concepts", file, some_of(concepts.names))
     labels, class_names = number_classes(["" if classes is None else cells[classes] for _, cells in table.rows])
     folder, names = locate(file, [(line, cells[paths]) for line, cells in table.rows], folders)
     facts = [(label, values.tobytes()) for label, values in zip(labels.tolist(), concepts.values, strict=True)]
@@ -52,8 +54,16 @@ def read_image_table(file: Path, folders: Sequence[Path], part: str | None = Non
 def path_column(table: Table) -> int | None:
     """The column of image paths: by its heading where that agrees with its cells, else by its cells."""
     named = table.column(PATH_HEADINGS)
+    if named is not None and is_yes_or_no(table, named):
+        named = None
     by_cells = [i for i in range(len(table.header)) if any(is_image_name(cells[i]) for _, cells in table.rows[:20])]
     return named if named in by_cells or not by_cells else by_cells[0]
+
+
+def is_yes_or_no(table: Table, column: int) -> bool:
+    """Whether a column holds concept values only, and not just blanks."""
+    values = {concept_value(cells[column]) for _, cells in table.rows}
+    return None not in values and bool(values & {0, 1})
 
 
 def _with_header(table: Table) -> Table:
