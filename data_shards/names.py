@@ -14,8 +14,9 @@ def tidy(name: str) -> str:
 
 
 def loose(name: str) -> str:
-    """A name without its letter case, and with spaces and underscores alike."""
-    return _GAPS.sub(" ", tidy(name).casefold())
+    """A name without its letter case, and with spaces and underscores alike. The classes A and a stay apart."""
+    name = tidy(name)
+    return name if len(name) == 1 else _GAPS.sub(" ", name.casefold())
 
 
 def positions_of(wanted: Iterable[str], names: Sequence[str]) -> list[int]:

@@ -19,13 +19,14 @@ def rows_at(positions: np.ndarray, count: int, seed: int, stream: str) -> np.nda
     """The rows of a set of `count` images at these positions. Each pass holds every row once."""
     passes, offsets = np.divmod(positions, count)
     rows = np.empty_like(positions)
+    # A set of a few images makes many passes a step, which must not push a large set's order out of the cache.
+    order_of = _kept_pass_order if count > BLOCK else _pass_order
     for number in np.unique(passes).tolist():
         chosen = passes == number
-        rows[chosen] = _pass_order(count, seed, stream, number)[offsets[chosen]]
+        rows[chosen] = order_of(count, seed, stream, number)[offsets[chosen]]
     return rows
 
 
-@lru_cache(maxsize=8)
 def _pass_order(count: int, seed: int, stream: str, number: int) -> np.ndarray:
     """Shuffles blocks of neighbouring rows, then the rows within each window of blocks.
 
@@ -39,3 +40,6 @@ def _pass_order(count: int, seed: int, stream: str, number: int) -> np.ndarray:
     return np.concatenate(
         [window[permutation(len(window), seed, stream, number, i)] for i, window in enumerate(windows)]
     )
+
+
+_kept_pass_order = lru_cache(maxsize=8)(_pass_order)

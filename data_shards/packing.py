@@ -128,7 +128,8 @@ def _hash_images(listing: Listing, options: PackOptions) -> tuple[np.ndarray, np
         return found, problems
 
     starts = range(0, count, _HASH_CHUNK)
-    chunks, problems = [], {}
+    chunks = []
+    problems: dict[int, str] = {}
     results = map_in_order(hash_chunk, starts, _worker_count(options, len(starts)))
     with closing(results), _progress("Reading", count) as progress:
         for found, unread in results:

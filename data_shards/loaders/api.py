@@ -127,9 +127,12 @@ def _check_available(loader: str) -> None:
 def _batches(
     schedule: Schedule, loader: str, device: torch.device, workers: int | None
 ) -> Generator[dict[str, Batch], None, None]:
-    with closing(import_module(f"data_shards.loaders.{loader}").load_views(schedule, device, workers)) as steps:
+    module = import_module(f"data_shards.loaders.{loader}")  # only now, as DALI is optional
+    with closing(module.load_views(schedule, device, workers)) as steps:
         for step in steps:
-            yield {name: _batch(schedule.streams[name].images, *step[name], device) for name in step}
+            yield {
+                name: _batch(schedule.streams[name].images, plan, views, device) for name, (plan, views) in step.items()
+            }
 
 
 def _batch(images: ImageSet, plan: BatchPlan, views: dict[str, Tensor], device: torch.device) -> Batch:

@@ -93,8 +93,6 @@ def _read_waterbirds(folder: Path, part: str, roots: Sequence[Path]) -> Listing:
         if split == wanted_split and (kind == place) == (wanted_split == 0):
             entries.append((line, cells[path]))
             kinds.append(int(kind == 1))
-    if not entries:
-        raise DataError(f"{table.path} has no rows for the part {part!r}. Use the whole file.")
     images, names = locate(
         table.path, entries, [folder, *(root / name for root in roots for name in WATERBIRDS_FOLDERS)]
     )

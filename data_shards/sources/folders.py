@@ -1,10 +1,11 @@
 """A folder for each class, or one flat folder of unlabelled images."""
 
+from collections import Counter
 from pathlib import Path
 
 from data_shards.errors import DataError, log, some_of
 from data_shards.image_files import IMAGE_SUFFIXES, is_image_name, is_litter, walk_files
-from data_shards.names import in_natural_order, tidy
+from data_shards.names import in_natural_order, loose, tidy
 from data_shards.sources.listing import Listing
 
 _SPLIT_NAMES = {"train", "training", "val", "valid", "validation", "test", "testing"}
@@ -54,6 +55,11 @@ def _check_are_classes(folder: Path, names: list[str], class_names: tuple[str, .
         raise DataError(
             f"{folder} has images beside its class folders: {some_of(loose_images, 3)}. Move each into its class's "
             "folder or out of the way; if no image has a class, add ':unlabelled' to the path."
+        )
+    spellings = Counter(map(loose, class_names))
+    if alike := [name for name in class_names if spellings[loose(name)] > 1]:
+        raise DataError(
+            f"{folder} has class folders with nearly the same name: {some_of(alike)}. Merge or rename them."
         )
     if {name.casefold() for name in class_names} <= _SPLIT_NAMES:
         raise DataError(

@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Hashable, Sequence
 from functools import lru_cache
 from pathlib import Path
+from typing import cast
 
 import numpy as np
 
@@ -17,7 +18,7 @@ PATH_HEADINGS = (
     *("path", "image path", "img path", "file path", "filename", "image filename", "img filename", "file"),
     *("image file", "image name", "image", "img", "photo", "image id"),
 )
-CLASS_HEADINGS = ("label", "class", "class name", "class label", "label name", "category", "labels", "y", "target")
+CLASS_HEADINGS = ("class name", "label name", "label", "class", "class label", "category", "labels", "y", "target")
 PART_HEADINGS = ("split", "domain")
 OTHER_HEADINGS = (
     *("", "id", "index", "unnamed 0", "row", "img id", "class id", "label id", "fold", "width", "height"),
@@ -72,7 +73,7 @@ def read_concepts(table: Table, columns: Sequence[int]) -> Concepts:
             column = columns[row.index(None)]
             problem = f"{cells[column]!r} under {table.header[column]!r} is not a concept value"
             raise table.error(line, f"{problem}. Write 1 or yes, 0 or no, or nothing for unknown")
-        values[i] = row
+        values[i] = cast(list[int], row)
     return Concepts.named(names, values)
 
 

@@ -82,7 +82,8 @@ class Listing:
             return listings[0]
         class_names = union(listing.class_names for listing in listings)
         concept_names = union(listing.concepts.names for listing in listings)
-        labels, values, groups = [], [], {}
+        labels, values = [], []
+        groups: dict[str, str] = {}
         for listing in listings:
             # The appended entries serve the position -1.
             labels.append(np.array([*positions_of(listing.class_names, class_names), -1])[listing.labels])

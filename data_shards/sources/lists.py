@@ -16,7 +16,7 @@ from data_shards.sources.text import numbered_lines
 
 # The path runs to its ending, so both it and the label may hold spaces.
 _ENTRY = re.compile(rf"""["']?(.+(?:{"|".join(map(re.escape, IMAGE_SUFFIXES))}))["']?(?:[\s,;]+(.*))?""", re.IGNORECASE)
-_ENTRY_WITH_ODD_ENDING = re.compile(r"(\S*[/\\]\S+)\s+(-?[0-9]+)")
+_ENTRY_WITH_ODD_ENDING = re.compile(r"(\S+)\s+(-?[0-9]+)")
 _LONGEST_LINE = 8192
 
 
@@ -56,7 +56,7 @@ def _entries(file: Path) -> list[tuple[int, str, str]]:
     if not entries:
         raise DataError(f"{file} names no images. Each line should be like 'dog/001.jpg 3'.")
     if titles:
-        log.info("%s: passing over the text before line %d", file, entries[0][0])
+        log.warning("%s: passing over the text before line %d", file, entries[0][0])
     return entries
 
 

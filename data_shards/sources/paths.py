@@ -7,6 +7,7 @@ from functools import cache
 from pathlib import Path
 
 from data_shards.errors import DataError, some_of
+from data_shards.image_files import is_image_name
 from data_shards.names import loose
 
 USUAL_FOLDERS = (
@@ -28,6 +29,7 @@ USUAL_FOLDERS = (
 _OTHER_NAMES = {"real": ("real world", "realworld"), "real world": ("real", "realworld")}
 _LEVELS_ABOVE = 3
 _PROBES = 40
+_DEEPEST = 64
 
 
 def image_folders(file: Path, roots: Sequence[Path]) -> list[Path]:
@@ -48,6 +50,8 @@ def locate(file: Path, entries: Sequence[tuple[int, str]], folders: Sequence[Pat
 
     A path that is missing stays as written, for `pack` to report with the rest.
     """
+    if not entries:
+        raise DataError(f"{file} names no images of the part asked for. Use the whole file.")
     paths = [normal_path(written) for _, written in entries]
     for (line, written), path in zip(entries, paths, strict=True):
         if path == ".." or path.startswith("../"):
@@ -84,7 +88,7 @@ def _leaves(file: Path, line: int, written: str) -> DataError:
 
 
 class _Finder:
-    """Looks for paths below one folder, forgiving letter case as Windows and macOS do."""
+    """Looks for paths below one folder, forgiving letter case as Windows and macOS do, and a missing ending."""
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
@@ -99,7 +103,7 @@ class _Finder:
 
     def find(self, path: str) -> str | None:
         inside = self.relative(path)
-        return None if inside is None else self._find(inside)
+        return None if inside is None or inside.count("/") > _DEEPEST else self._find(inside)
 
     def _find(self, path: str) -> str | None:
         above, _, name = path.rpartition("/")
@@ -122,4 +126,6 @@ class _Finder:
         similar: dict[str, list[str]] = {}
         for name in exact:
             similar.setdefault(loose(name), []).append(name)
+            if is_image_name(name):
+                similar.setdefault(loose(name.rpartition(".")[0]), []).append(name)
         return exact, similar

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from data_shards.errors import DataError, some_of
 from data_shards.image_files import is_image_name, is_litter, walk_files
-from data_shards.manifest import MANIFEST_FILE, is_packed
+from data_shards.manifest import MANIFEST_FILE, SAMPLES_FILE, is_packed
 from data_shards.sources import birds, demo, digits, shards, skincon
 from data_shards.sources.folders import read_folder, read_unlabelled_folder
 from data_shards.sources.labels import PATH_HEADINGS
@@ -112,7 +112,7 @@ def _named(named: NamedSet, part: str, path: Path | None, roots: list[Path], pla
     for folder in (place / inner for place in places for inner in named.folders):
         if named.holds(folder):
             return named.open(folder, part, roots)
-    if path and (path.is_file() or any(map(is_image_name, walk_files(path))) or is_packed(path)):
+    if path and (path.is_file() or any(is_image_name(name) or _is_tar(name) for name in walk_files(path))):
         return None
     if named.downloadable:
         return named.open((roots[0] if roots else cache_folder() / "downloads") / named.name, part, roots)
@@ -143,8 +143,10 @@ def _recognise_folder(folder: Path, part: str | None, roots: Sequence[Path]) -> 
         return _recognise(folder / part, None, roots)
     if (folder / RECEIPTS_FOLDER).is_dir():
         raise DataError(f"{folder} is only partly packed. Run the same pack command again to finish it.")
+    if (folder / SAMPLES_FILE).exists():
+        raise DataError(f"{folder} has lost its {MANIFEST_FILE}. Copy or pack the set again.")
     names = sorted(path.name for path in folder.iterdir() if not is_litter(path.name))
-    tars = [folder / name for name in names if name.lower().endswith(shards.TAR_SUFFIXES)]
+    tars = [folder / name for name in names if _is_tar(name)]
     if tars and not any(map(is_image_name, walk_files(folder))):
         return _without_parts(shards.tar_source(tars), folder, part)
     return _without_parts(Source(identity, lambda: read_folder(folder)), folder, part)
@@ -153,7 +155,7 @@ def _recognise_folder(folder: Path, part: str | None, roots: Sequence[Path]) -> 
 def _recognise_file(file: Path, part: str | None, roots: Sequence[Path]) -> Source:
     suffix, folders = file.suffix.lower(), image_folders(file, roots)
     identity = f"{' '.join(map(str, roots))} {file.resolve()}"
-    if file.name.lower().endswith(shards.TAR_SUFFIXES):
+    if _is_tar(file.name):
         return _without_parts(shards.tar_source([file]), file, part)
     if suffix in _TABLE_SUFFIXES or (suffix in _LIST_SUFFIXES and _has_table_header(file)):
         return Source(f"{identity}:{part or ''}", lambda: read_image_table(file, folders, part))
@@ -165,6 +167,10 @@ def _recognise_file(file: Path, part: str | None, roots: Sequence[Path]) -> Sour
         f"{file} is not a kind of file that can be read. Give a folder, a list (.txt), a table (.csv, .tsv) or "
         "shards (.tar); save a spreadsheet as CSV, and unpack an archive."
     )
+
+
+def _is_tar(name: str) -> bool:
+    return name.lower().endswith(shards.TAR_SUFFIXES)
 
 
 def _has_table_header(file: Path) -> bool:

@@ -16,9 +16,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from urllib.parse import urlsplit
 
-from braceexpand import UnbalancedBracesError, braceexpand
+from braceexpand import braceexpand
 
-from data_shards.errors import DataError
+from data_shards.errors import DataError, log
 from data_shards.image_files import is_image_name, is_litter
 from data_shards.manifest import MANIFEST_FILE, SAMPLES_FILE, Manifest, PackedSet, is_packed
 from data_shards.sources.download import download, shown
@@ -90,7 +90,7 @@ def _expanded(pattern: str) -> list[str]:
     too_many = any(abs(int(a) - int(b)) >= MAX_SHARDS for a, b in re.findall(r"([0-9]+)\.\.-?([0-9]+)", pattern))
     try:
         names = [] if too_many else list(itertools.islice(braceexpand(pattern), MAX_SHARDS + 1))
-    except UnbalancedBracesError:
+    except ValueError:
         raise DataError(f"{pattern!r} has unbalanced braces. Write a range like shard-{{000..015}}.tar.") from None
     if too_many or len(names) > MAX_SHARDS:
         raise DataError(f"{pattern!r} stands for more than the limit of {MAX_SHARDS:,} shards.")
@@ -164,6 +164,8 @@ def _tar_listing(paths: Sequence[Path], origin: str) -> Listing:
         raise DataError(
             f"{bare[0].shard}: the sample {bare[0].name!r} has no label, but others do. Add it; -1 is unknown."
         )
+    if bare:
+        log.info("%s has no .cls or .json labels, so its images are unlabelled; unpack a tar of class folders", origin)
     labels, class_names = number_classes([sample.label or "" for sample in samples])
     names = [printable(f"{sample.shard.name}/{sample.name}") for sample in samples]
     return Listing(origin, names, [sample.image for sample in samples], labels, class_names, Concepts.none(len(names)))

@@ -5,7 +5,6 @@ from pathlib import Path
 
 import numpy as np
 
-from data_shards.errors import DataError
 from data_shards.sources.labels import concept_value, distinct_rows, read_concepts, whole_number
 from data_shards.sources.listing import Concepts, Listing, Source
 from data_shards.sources.paths import locate
@@ -49,8 +48,6 @@ def skincon_source(folder: Path, part: str, roots: Sequence[Path] = ()) -> Sourc
             entries = list(_tone_list(file))
         else:
             file, entries = folder / _ANNOTATIONS, list(_joined_tables(folder, _SCALES[part]))
-        if not entries:
-            raise DataError(f"{file} has no images of the skin tones {part}. Use the whole file.")
         homes = [folder.absolute(), *(root / name for root in roots for name in FOLDERS)]
         places = [home / inner for home in homes for inner in _IMAGE_FOLDERS]
         images, names = locate(file, [entry[:2] for entry in entries], places)

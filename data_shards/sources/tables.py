@@ -27,7 +27,7 @@ NOT_CONCEPTS = frozenset(map(heading, (*PATH_HEADINGS, *CLASS_HEADINGS, *PART_HE
 def read_image_table(file: Path, folders: Sequence[Path], part: str | None = None) -> Listing:
     """Reads a table whose images lie in one of `folders`. `part` keeps the rows of one split or domain."""
     table = _rows_of_part(_with_header(read_table(file, PATH_HEADINGS)), part)
-    if (paths := path_column(table)) is None:
+    if (paths := path_column(table)) is None and (paths := table.column(["id", "name"])) is None:
         problem = f"no column holds image paths; there are {some_of(table.header)}"
         raise table.error(table.header_line, f"{problem}. Name that column 'path'")
     classes = table.column(CLASS_HEADINGS)

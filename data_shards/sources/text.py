@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from data_shards.errors import DataError, some_of
-from data_shards.names import loose, tidy
+from data_shards.names import tidy
 
 MAX_TEXT_BYTES = 512 * 2**20
 _DELIMITERS = ",;\t|"
@@ -48,7 +48,7 @@ def numbered_lines(path: Path) -> Iterator[tuple[int, str]]:
 
 def heading(cell: str) -> str:
     """A column's name, without case, spaces or punctuation."""
-    return re.sub(r"[\W_]+", "", loose(cell))
+    return re.sub(r"[\W_]+", "", cell.casefold())
 
 
 @dataclass(frozen=True)

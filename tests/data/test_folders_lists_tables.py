@@ -91,6 +91,7 @@ def test_names_from_macos_and_old_encodings(tmp_path, write_images):
     [
         (["cat/1.jpg", "stray.jpg"], r"beside its class folders: 'stray\.jpg'"),
         (["train/cat/1.jpg", "test/cat/2.jpg"], "splits 'test', 'train', not classes"),
+        (["cat/1.jpg", "Cat/2.jpg"], "nearly the same name: 'Cat', 'cat'"),
         ([], "holds no images"),
     ],
 )
@@ -135,6 +136,7 @@ def test_a_list_as_people_save_it(pets, classes, form):
     [
         ("cat/1.jpg\ndog/3.jpg\n", {"cat/1.jpg": None, "dog/3.jpg": None}),
         ("cat/1.jpg\tbig cat\ndog/3.jpg  -1\n", {"cat/1.jpg": "big cat", "dog/3.jpg": None}),
+        ("cat/1.jpg A\ndog/3.jpg a\n", {"cat/1.jpg": "A", "dog/3.jpg": "a"}),
         ("cat/1.jpg 1\ndog/3.jpg 2\n", {"cat/1.jpg": "cat", "dog/3.jpg": "dog"}),
         ("cat/1.jpg 7\ncat/2 b.jpg 9\n", {"cat/1.jpg": "7", "cat/2 b.jpg": "9"}),
     ],
@@ -152,6 +154,7 @@ def test_labels_always_come_from_the_list(pets, classes, text, expected):
         ("cat/../../secret.jpg 0", "line 5: .* leaves the data folder"),
         ("/elsewhere/secret.jpg 0", "line 5: .* leaves the data folder"),
         ("C:\\pets\\secret.jpg 0", "line 5: .* leaves the data folder"),
+        pytest.param("a/" * 2000 + "b.jpg 0", "1 of the 5 images", id="very deep"),
         ("dog/5.jpg", "line 5: .* has no label"),
         ("dog/5.jpg 1 2", "line 5: .* more than one label"),
         ("4 images in all", "line 5: .* is not an image's path"),
@@ -187,6 +190,11 @@ def test_a_table_as_people_save_it(pets, contents, form):
 def test_a_table_named_txt_and_labels_in_another_case(pets, contents):
     text = TABLE.replace(",", "\t").replace("4.png\tdog", "4.png\tDOG")
     assert contents(opened(pets, "table.txt", text)) == TABLE_CONTENTS
+
+
+def test_a_table_of_ids_without_endings(pets, classes):
+    images = opened(pets / "dog", "train.csv", "id,label,class name\n3,0,pug\n4,1,collie\n")
+    assert classes(images) == {"3.jpg": "pug", "4.png": "collie"}
 
 
 def test_a_table_without_a_header_or_with_a_split(pets, classes):

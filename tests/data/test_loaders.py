@@ -16,6 +16,7 @@ import torch
 
 from data_shards import DataError, Stream, View, choose_loader, eval_batches, eval_pixels, open_images, train_batches
 from data_shards.loaders import api
+from data_shards.loaders.schedule import Schedule
 from data_shards.processes import JOB_SIGNALS, map_in_order, map_in_threads
 
 REPOSITORY = Path(__file__).resolve().parents[2]
@@ -160,6 +161,16 @@ def test_an_image_that_went_bad_is_named_with_its_shard(photos, tmp_path, loader
     shard.write_bytes(shard.read_bytes().replace(images.read(13), bytes(len(images.read(13)))))
     with pytest.raises(DataError, match=rf"shard-00001\.tar: cannot read '{images.name(13)}'"):
         steps_of(images, 4, loader=loader, workers=workers)
+
+
+def test_dali_accepts_the_graph_for_a_gpu(photos):
+    dali = pytest.importorskip("nvidia.dali")
+    from data_shards.loaders.dali import _graph
+
+    plan = Schedule({"source": Stream(photos, 4, VIEWS)}, 0, 1).plan("source", 0)
+    with dali.Pipeline(batch_size=4, num_threads=1, device_id=None):  # defined, not built: that needs a driver
+        encoded, table = (dali.fn.external_source(name=name) for name in ("encoded", "table"))
+        assert [output.device for output in _graph(encoded, table, plan, on_gpu=True)] == ["gpu"] * len(VIEWS)
 
 
 def test_the_choice_of_loader(photos, thumbnails, monkeypatch):

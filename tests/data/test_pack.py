@@ -219,6 +219,15 @@ def test_a_spoilt_set_is_refused_by_name(copy, file, spoil, message):
         open_images(str(copy))
 
 
+def test_a_partly_copied_set_is_not_taken_for_other_peoples_shards(copy):
+    (copy / "shard-00004.tar").unlink()
+    with pytest.raises(DataError, match=r"shard-00004\.tar is missing"):
+        open_images(str(copy))
+    (copy / "manifest.json").unlink()
+    with pytest.raises(DataError, match="has lost its manifest"):
+        open_images(str(copy))
+
+
 def test_a_set_is_immutable_and_survives_pickling(photos):
     subset = photos.subset([5, 3, 3])
     clone = pickle.loads(pickle.dumps(subset))
