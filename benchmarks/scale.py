@@ -1,4 +1,4 @@
-"""Packing, opening, seeking and memory at DomainNet's image count. Needs Linux and about 5 GB of scratch space.
+"""Packing, opening, seeking and memory at DomainNet's image count. Needs about 5 GB of scratch space.
 
 python -m benchmarks.scale [--counts 60000 600000]
 """
@@ -7,7 +7,6 @@ import argparse
 import io
 import multiprocessing
 import os
-import re
 import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor
@@ -15,6 +14,7 @@ from contextlib import closing
 from pathlib import Path
 
 import numpy as np
+import psutil
 from PIL import Image
 
 import data_shards.packing  # noqa: F401 - imported now, so that the first timing does not include it
@@ -42,10 +42,9 @@ def write_images(folder: Path, count: int) -> None:
 
 
 def megabytes_in_use() -> float:
-    """This process and its workers, with the pages that they share counted once."""
-    processes = [os.getpid(), *(child.pid for child in multiprocessing.active_children())]
-    texts = (Path(f"/proc/{process}/smaps_rollup").read_text() for process in processes)
-    return sum(int(re.findall(r"^Pss:\s*(\d+) kB", text, re.MULTILINE)[0]) for text in texts) * 1024 / 1e6
+    """All that this process has in memory, and what each of its workers has besides."""
+    workers = [psutil.Process(child.pid) for child in multiprocessing.active_children()]
+    return (psutil.Process().memory_info().rss + sum(worker.memory_full_info().uss for worker in workers)) / 1e6
 
 
 def measure_loading(shards: Path, steps: int) -> dict[str, float]:
@@ -87,7 +86,7 @@ def measure(count: int, steps: int, scratch: Path) -> dict[str, object]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--counts", type=int, nargs="+", default=[60_000, 600_000])
-    parser.add_argument("--steps", type=int, default=1000, help=f"batches of {BATCH_SIZE} over which memory is watched")
+    parser.add_argument("--steps", type=int, default=600, help=f"batches of {BATCH_SIZE} over which memory is watched")
     parser.add_argument("--out", type=Path, default=Path(__file__).parent / "results" / "scale.csv")
     args = parser.parse_args()
     rows = []
