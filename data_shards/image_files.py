@@ -100,6 +100,11 @@ def load_image(path: Path | str) -> Image.Image:
         raise DataError(f"{path}: {error}. Mend the file or leave it out.") from None
 
 
+def upright_rgb(image: Image.Image) -> Image.Image:
+    """An image that is already open, by the same rules as `load_image`."""
+    return _opaque_8_bit(ImageOps.exif_transpose(image) or image).convert("RGB")
+
+
 def read_file(path: Path | str) -> bytes:
     """An image file's bytes, if its size is within the limit."""
     try:
