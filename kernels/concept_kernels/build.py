@@ -58,7 +58,10 @@ def build(target: Target) -> Path:
 def cache_root() -> Path:
     if chosen := os.environ.get("CONCEPT_KERNELS_CACHE"):
         return Path(chosen).expanduser().absolute()
-    return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "concept_kernels"
+    try:
+        return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "concept_kernels"
+    except RuntimeError as error:  # as in a container whose user has no account
+        raise FileNotFoundError("there is no home folder") from error
 
 
 def _fingerprint(target: Target) -> str:
@@ -110,5 +113,5 @@ def _compile(target: Target, folder: Path) -> Path:
         except (OSError, subprocess.TimeoutExpired) as error:
             raise BuildError(f"{command[0]} did not run to its end: {error}") from error
         if result.returncode != 0 or not output.exists():
-            raise BuildError(f"{command[0]} failed with status {result.returncode}:\n{result.stderr[-2000:]}")
+            raise BuildError(f"{command[0]} failed with status {result.returncode}:\n{result.stderr[:2000]}")
         return output.replace(folder / f"{_checksum(output.read_bytes())}.so")

@@ -11,22 +11,28 @@ NAMESPACE = "concept_kernels"
 _library = torch.library.Library(NAMESPACE, "DEF")
 
 
-def register(name: str, signature: str, compute: Callable, shapes: Callable) -> Callable:
+def register(name: str, signature: str, compute: Callable, shapes: Callable, eager: Callable | None = None) -> Callable:
+    """Returns a function that calls the new op or, when nothing is tracing, `eager` (by default `compute`).
+
+    The trip through the dispatcher's Python layers takes longer than a small kernel does.
+    """
     _library.define(name + signature, tags=torch.Tag.pt2_compliant_tag)
     _library.impl(name, compute, "CompositeExplicitAutograd")
     torch.library.register_fake(f"{NAMESPACE}::{name}", shapes, lib=_library)
-    return getattr(getattr(torch.ops, NAMESPACE), name).default
+    op, shortcut = getattr(getattr(torch.ops, NAMESPACE), name).default, eager or compute
+
+    def call(lead: Tensor, *others: Any) -> Any:
+        if torch.compiler.is_compiling() or type(lead) is not Tensor or torch._C._len_torch_dispatch_stack():
+            return op(lead, *others)
+        return shortcut(lead, *others)
+
+    return call
 
 
 def register_differentiable(
     name: str, signature: str, compute: Callable, shapes: Callable, save: Callable, differentiate: Callable
 ) -> Callable:
-    """Returns a function that calls the op or, in plain eager mode, the same code as an autograd function.
-
-    The trip through the dispatcher's Python layers takes longer than a small kernel does.
-    """
-    op = register(name, signature, compute, shapes)
-    torch.library.register_autograd(f"{NAMESPACE}::{name}", differentiate, setup_context=save, lib=_library)
+    """Like `register`, with one autograd formula for both the op and its shortcut."""
 
     def forward(ctx: Any, *inputs: Any) -> Any:
         outputs = compute(*inputs)
@@ -34,13 +40,9 @@ def register_differentiable(
         return outputs
 
     methods = {"forward": staticmethod(forward), "backward": staticmethod(differentiate)}
-    eager: Any = type(name, (torch.autograd.Function,), methods)
-
-    def call(lead: Tensor, *others: Any) -> Any:
-        if torch.compiler.is_compiling() or type(lead) is not Tensor or torch._C._len_torch_dispatch_stack():
-            return op(lead, *others)
-        return eager.apply(lead, *others)
-
+    function: Any = type(name, (torch.autograd.Function,), methods)
+    call = register(name, signature, compute, shapes, eager=function.apply)
+    torch.library.register_autograd(f"{NAMESPACE}::{name}", differentiate, setup_context=save, lib=_library)
     return call
 
 
@@ -49,7 +51,8 @@ def needs_reference() -> bool:
 
     A registered op would drop forward-mode tangents without a word.
     """
-    if torch.compiler.is_exporting():
+    # Not is_exporting(), which torch 2.11 takes for true under torch.compile as well.
+    if getattr(torch.compiler, "_is_exporting_flag", False):
         return True
     if torch.compiler.is_compiling():
         return False

@@ -6,6 +6,7 @@ import torch
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
+from benchmarks.kernels_cases import lightly_loss
 from benchmarks.timing import peak_megabytes
 from concept_kernels import nt_xent, reference
 from concept_kernels.backends import kernels_for
@@ -75,10 +76,14 @@ def test_rows_that_all_oppose_each_other_do_not_underflow(any_device):
 
 @pytest.mark.parametrize("temperature", [0.5, 0.01])
 def test_agrees_with_lightly_and_the_reference(native_device, temperature):
-    lightly_loss = pytest.importorskip("lightly.loss").NTXentLoss(temperature)
+    if (loss_class := lightly_loss()) is None:
+        pytest.skip("needs lightly")
     a, b = views(24, 126, device=native_device)
     ours = loss_and_gradients(nt_xent, a, b, temperature)
-    for theirs in loss_and_gradients(lightly_loss, a, b), loss_and_gradients(reference.nt_xent, a, b, temperature):
+    for theirs in (
+        loss_and_gradients(loss_class(temperature), a, b),
+        loss_and_gradients(reference.nt_xent, a, b, temperature),
+    ):
         assert_near(ours[0], theirs[0], 1e-5)
         assert_near(ours[1], theirs[1], 1e-4)
 

@@ -36,11 +36,11 @@ def refusal(call):
     return "not refused"
 
 
-def run_rank(rank, backend, folder):
+def run_rank(rank, backend, port, folder):
     device = torch.device("cuda", rank) if backend == "nccl" else torch.device("cpu")
     if backend == "nccl":
         torch.cuda.set_device(device)
-    store = dist.FileStore(str(folder / "store"), 2)
+    store = dist.TCPStore("127.0.0.1", port)
     dist.init_process_group(backend, store=store, rank=rank, world_size=2, timeout=timedelta(seconds=120))
     world, results = dist.group.WORLD, {}
 
@@ -57,6 +57,10 @@ def run_rank(rank, backend, folder):
     results["double backward"] = refusal(lambda: torch.autograd.grad(loss, a, create_graph=True))
     results["all empty"] = nt_xent(a[:0, :4], b[:0, :4], group=world).item()
     results |= {case: train(case, nt_xent) for case in CASES}
+    keys_before = store.num_keys()
+    for _ in range(20):
+        nt_xent(a[:, :4], b[:, :4], group=world)
+    results["new keys"] = store.num_keys() - keys_before
     results["compiled"] = train("equal", torch.compile(nt_xent, fullgraph=True, backend="aot_eager"))
     alone = [dist.new_group([member]) for member in range(2)][rank]
     results["alone"] = nt_xent(a, b, group=alone).item(), nt_xent(a, b).item()
@@ -67,7 +71,8 @@ def run_rank(rank, backend, folder):
 @pytest.fixture(scope="module", params=["gloo", ON_TWO_GPUS])
 def ranks(request, tmp_path_factory):
     folder = tmp_path_factory.mktemp("ranks")
-    torch.multiprocessing.spawn(run_rank, (request.param, folder), nprocs=2)
+    server = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
+    torch.multiprocessing.spawn(run_rank, (request.param, server.port, folder), nprocs=2)
     return [torch.load(folder / f"{rank}.pt") for rank in range(2)]
 
 
@@ -92,6 +97,10 @@ def test_double_backward_is_refused(ranks):
 
 def test_all_ranks_empty_gives_zero(ranks):
     assert [results["all empty"] for results in ranks] == [0, 0]
+
+
+def test_the_store_does_not_grow_with_every_call(ranks):
+    assert all(results["new keys"] < 20 for results in ranks)
 
 
 def test_a_group_of_one_is_no_group(ranks):

@@ -50,6 +50,7 @@ void mix_rows_forward(const MixForward<T> p, int64_t begin, int64_t end) {
       T* mixed = p.mixed + (row + lane) * half;
       const float share = shares.share[lane], rest = shares.rest[lane];
       for_vectors(half, [&](int64_t k, auto lanes) {
+        __builtin_prefetch(embedding + kLanes * width + 2 * k);  // or memory would idle during this half of the work
         lanes.store(mixed + k, share * lanes.load(embedding + k) + rest * lanes.load(embedding + half + k));
       });
     }
@@ -59,6 +60,7 @@ void mix_rows_forward(const MixForward<T> p, int64_t begin, int64_t end) {
 // Adds the parameter gradients of rows [begin, end) to the two sums.
 template <class T>
 void mix_rows_backward(const MixBackward<T> p, int64_t begin, int64_t end, float* weight_sums, float* bias_sums) {
+  constexpr int kRowsAhead = 4;
   const int64_t half = p.half, width = 2 * half;
   int64_t scorer = begin % p.concepts;
   for (int64_t first = begin; first < end; first += kLanes) {
@@ -68,8 +70,12 @@ void mix_rows_backward(const MixBackward<T> p, int64_t begin, int64_t end, float
     for (int lane = 0; lane < count; ++lane) {
       const int64_t row = first + lane;
       const T *embedding = p.embeddings + row * width, *grad_mixed = p.grad_mixed + row * half;
+      T* grad_embedding = p.grad_embeddings + row * width;
       Vec products = {};
       for_vectors(half, [&](int64_t k, auto lanes) {
+        __builtin_prefetch(embedding + kRowsAhead * width + 2 * k);
+        __builtin_prefetch(grad_mixed + kRowsAhead * half + k);
+        __builtin_prefetch(grad_embedding + kRowsAhead * width + 2 * k, 1);
         products += lanes.load(grad_mixed + k) * (lanes.load(embedding + k) - lanes.load(embedding + half + k));
       });
       const float grad_share = sum(products), share = shares.share[lane], rest = shares.rest[lane];
@@ -78,16 +84,15 @@ void mix_rows_backward(const MixBackward<T> p, int64_t begin, int64_t end, float
 
       const float* weight = p.weight + scorer * width;
       float* sums = weight_sums + scorer * width;
-      T* grad_embedding = p.grad_embeddings + row * width;
-      const auto backward_half = [&](int64_t offset, float portion) {
-        for_vectors(half, [&](int64_t k, auto lanes) {
-          const int64_t at = offset + k;
+      for_vectors(half, [&](int64_t k, auto lanes) {
+        const Vec grad = lanes.load(grad_mixed + k);
+        const auto backward_half = [&](int64_t at, float portion) {
           lanes.store(sums + at, lanes.load(sums + at) + grad_score * lanes.load(embedding + at));
-          lanes.store(grad_embedding + at, portion * lanes.load(grad_mixed + k) + grad_score * lanes.load(weight + at));
-        });
-      };
-      backward_half(0, share);
-      backward_half(half, rest);
+          lanes.store(grad_embedding + at, portion * grad + grad_score * lanes.load(weight + at));
+        };
+        backward_half(k, share);
+        backward_half(half + k, rest);
+      });
       bias_sums[scorer] += grad_score;
       if (++scorer == p.concepts) scorer = 0;
     }

@@ -75,15 +75,15 @@ CK_INLINE Vec exp2(Vec x) {
   return (1.f + f * (0.693146978f + f * (0.240222421f + f * tail))) * Vec(Words(rounded) << 23);
 }
 
-CK_INLINE Words load_widened(const void* from) {
-#if defined(__AVX2__) && !defined(__AVX512F__) && !defined(CK_LANES)  // GCC would widen each half on its own
-  return Words(_mm256_cvtepu16_epi32(read<__m128i>(from)));
-#else
-  return __builtin_convertvector(read<HalfWords>(from), Words);
-#endif
+#if defined(__AVX2__) && !defined(__AVX512F__) && !defined(CK_LANES)  // GCC's own AVX2 code for these is slower
+CK_INLINE Words load_widened(const void* from) { return Words(_mm256_cvtepu16_epi32(read<__m128i>(from))); }
+CK_INLINE void store_narrowed(void* to, Words x) {
+  write(to, _mm_packus_epi32(_mm256_castsi256_si128(__m256i(x)), _mm256_extracti128_si256(__m256i(x), 1)));
 }
-
+#else
+CK_INLINE Words load_widened(const void* from) { return __builtin_convertvector(read<HalfWords>(from), Words); }
 CK_INLINE void store_narrowed(void* to, Words x) { write(to, __builtin_convertvector(x, HalfWords)); }
+#endif
 
 CK_INLINE Vec load(const float* from) { return read<Vec>(from); }
 CK_INLINE void store(float* to, Vec x) { write(to, x); }
