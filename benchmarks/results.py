@@ -1,6 +1,6 @@
 """Runs a study, a list of recipes and seeds, and writes its results table. Run it again to resume.
 
-    python -m benchmarks.results benchmarks/studies/NAME.yaml --data-root DATA [--jobs 2 --threads 1]
+python -m benchmarks.results benchmarks/studies/NAME.yaml --data-root DATA [--jobs 2 --threads 1]
 """
 
 import argparse

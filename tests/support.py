@@ -1,7 +1,9 @@
 """A small real task, and ways to train on it in this process or through a launcher."""
 
+import contextlib
 import json
 import os
+import random
 import socket
 import subprocess
 import sys
@@ -9,6 +11,7 @@ import time
 from pathlib import Path
 
 import numpy as np
+import psutil
 import torch
 from PIL import Image
 from safetensors.torch import load_file
@@ -24,6 +27,9 @@ REPOSITORY = Path(__file__).resolve().parents[1]
 CLASSES = ("zero", "one", "two", "three")
 CONCEPTS = "class,round,straight,curl\nzero,1,0,0\none,0,1,0\ntwo,0,1,1\nthree,0,,1\n"
 TEST_IMAGES = 22
+AWKWARD_CLASS = "=<img src=x onerror=document.title=1>"
+AWKWARD_CONCEPT = "@</script><i>$x^$ 輪"
+AWKWARD_FILE = '+"><b>&amp;'
 ACCELERATE = [sys.executable, "-m", "accelerate.commands.accelerate_cli", "launch"]
 
 
@@ -126,3 +132,43 @@ def random_batch(rows, views=("train",), classes=None, concepts=0, size=16, dtyp
         valid=torch.ones(rows, dtype=torch.bool),
         random=torch.rand(rows, concepts),
     )
+
+
+def kill_tree(process):
+    victims = [psutil.Process(process.pid), *psutil.Process(process.pid).children(recursive=True)]
+    for victim in reversed(victims):
+        with contextlib.suppress(psutil.NoSuchProcess):
+            victim.kill()
+    process.wait()
+
+
+def kill_and_resume(task, folder, command, kills, seed):
+    """SIGKILL a run again and again, in turns in mid-save and at a random moment, and compare it with an unbroken one.
+
+    Returns how many kills left a checkpoint half written.
+    """
+    settings = {"steps": 25 * kills, "checkpoint_every": 2, "concept_uda.randint": 0.3, "eval_every": 10}
+    folder.mkdir(exist_ok=True)
+    chance, log, broken = random.Random(seed), folder / "log", folder / "broken"
+
+    def half_written():
+        newest = max((path.name for path in checkpoints_of(broken)), default="")
+        return [path for path in broken.glob("checkpoints/.partial-*") if path.name.removeprefix(".partial-") > newest]
+
+    in_mid_save = 0
+    for number in range(kills):
+        before = checkpoints_of(broken)[-1:]
+        job = start([*command(), *flags(task, broken, settings)], log)
+        wait_until(lambda before=before: checkpoints_of(broken)[-1:] != before, job, log)
+        if number % 2:
+            time.sleep(chance.uniform(0, 0.1))
+        else:
+            wait_until(half_written, job, log)
+        kill_tree(job)
+        in_mid_save += bool(half_written())
+    for run_dir in (broken, folder / "unbroken"):
+        assert start([*command(), *flags(task, run_dir, settings)], log).wait(timeout=900) == 0, log.read_text()
+    assert 0 < metrics_of(broken)["resumed_from_step"] < settings["steps"]
+    assert_same_state(broken, folder / "unbroken")
+    assert not list(broken.glob("checkpoints/.partial-*"))
+    return in_mid_save

@@ -1,16 +1,15 @@
 """The `conceptshift` command. Each sub-command imports what it needs when it runs, so that help is quick."""
 
 import argparse
-import json
 import logging
 import os
 import sys
 from collections.abc import Sequence
-from pathlib import Path
 
 from data_shards import DataError
 from data_shards.commands import add_commands
 from trainer.errors import InputError, TrainingError
+from trainer.explain.commands import add_model_commands
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -65,23 +64,7 @@ def _parser() -> argparse.ArgumentParser:
     commands.add_parser("recipes", help="list the shipped recipes").set_defaults(run=_recipes)
     commands.add_parser("launch-files", help="print the folder of the launch settings").set_defaults(run=_launch_files)
     add_commands(commands)
-
-    def model_command(name: str, summary: str) -> argparse.ArgumentParser:
-        command = commands.add_parser(name, help=summary, description=summary)
-        command.add_argument("run_dir", type=Path, help="a run folder, or its model folder")
-        command.add_argument("--device", help="cpu, cuda or cuda:N (default: a GPU if there is one)")
-        return command
-
-    evaluate = model_command("evaluate", "score a model on labelled images and print the scores as JSON")
-    evaluate.add_argument("data", help="packed shards, or anything `pack` reads")
-    evaluate.add_argument("--concepts", type=Path, help="a table of the true concepts, by class or by image")
-    evaluate.add_argument("--root", type=Path, default=Path("data"), help="where named data sets lie (default: data)")
-    evaluate.set_defaults(run=_evaluate)
-
-    predict = model_command("predict", "write each image's class, confidence and concepts to a CSV file")
-    predict.add_argument("images", type=Path, nargs="+", help="image files or folders")
-    predict.add_argument("--out", type=Path, required=True, help="the CSV file to write")
-    predict.set_defaults(run=_predict)
+    add_model_commands(commands)
     return parser
 
 
@@ -111,21 +94,3 @@ def _launch_files(_: argparse.Namespace) -> None:
     from trainer.recipes import shipped_folder
 
     print(shipped_folder("launch_files", "launch"))
-
-
-def _evaluate(arguments: argparse.Namespace) -> None:
-    from data_shards import check_spec, open_images
-    from trainer import load
-
-    check_spec(arguments.data, arguments.root)
-    model = load(arguments.run_dir, arguments.device)
-    images = open_images(arguments.data, root=arguments.root, concepts=arguments.concepts)
-    print(json.dumps(model.evaluate(images), indent=2))
-
-
-def _predict(arguments: argparse.Namespace) -> int:
-    from trainer import load
-    from trainer.explain.table import write_predictions
-
-    unreadable = write_predictions(load(arguments.run_dir, arguments.device), arguments.images, arguments.out)
-    return 1 if unreadable else 0

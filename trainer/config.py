@@ -48,6 +48,8 @@ class Data(Section):
     """Hold this many target images out of training and score them in place of `data.test`; for tuning."""
     source_validation: Annotated[float, Field(ge=0, lt=1)] = 0.0
     """Share of the source held out for validation."""
+    skew: Annotated[float, Field(ge=1)] = 1.0
+    """For experiments: thin the target and test sets so that the first class is this many times the last."""
     split_seed: NonNegativeInt = 0
     """Seed of the few-shot, validation and development draws."""
     skip_broken: bool = False

@@ -5,3 +5,5 @@ steps: 200
 eval_every: 100
 patience: 0
 data: {image_size: 64}
+# In so few steps Adam gets further than the paper's SGD.
+optim: {name: adam, lr: 0.002, backbone_lr_scale: 0.25, weight_decay: 0.00001, warmup_steps: 10}

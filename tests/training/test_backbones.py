@@ -52,7 +52,11 @@ def test_layer_wise_rates_and_frozen_layers():
 def test_schedules():
     assert learning_rate(Optim(lr=1, schedule="inverse"), 15_000, 50_000) == pytest.approx(0.125)
     assert learning_rate(Optim(lr=1), 50, 100) == pytest.approx(0.5)
-    assert [learning_rate(Optim(lr=1, schedule="constant", warmup_steps=1), step, 9) for step in range(3)] == [0.5, 1, 1]
+    assert [learning_rate(Optim(lr=1, schedule="constant", warmup_steps=1), step, 9) for step in range(3)] == [
+        0.5,
+        1,
+        1,
+    ]
 
 
 @pytest.mark.parametrize("name", ["small", "test_vit", "dinov2"])

@@ -52,7 +52,9 @@ def test_fidelity_is_the_mean_overlap_of_sets(seed, width):
     sets = [set(np.argsort(row)[-ours["fidelity_k"] :]) for row in concepts]
     overlaps = {}
     for i, j in itertools.permutations(range(12), 2):
-        overlaps.setdefault((labels[i] == labels[j], labels[i]), []).append(len(sets[i] & sets[j]) / len(sets[i] | sets[j]))
+        overlaps.setdefault((labels[i] == labels[j], labels[i]), []).append(
+            len(sets[i] & sets[j]) / len(sets[i] | sets[j])
+        )
     for key, kind in (("fidelity_same_class", True), ("fidelity_different_class", False)):
         assert ours[key] == pytest.approx(np.mean([np.mean(v) for (same, _), v in overlaps.items() if same == kind]))
 

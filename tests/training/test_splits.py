@@ -38,7 +38,9 @@ def test_a_class_with_too_few_images_gives_what_it_has(task, tmp_path):
     for file in sorted((tmp_path / "target" / "one").iterdir())[1:]:
         file.unlink()
     labelled = splits_of(task, shots=3, target=str(tmp_path / "target")).labelled
-    assert dict(zip(labelled.class_names, np.bincount(labelled.labels), strict=True))["one"] == 1 and len(labelled) == 10
+    assert (
+        dict(zip(labelled.class_names, np.bincount(labelled.labels), strict=True))["one"] == 1 and len(labelled) == 10
+    )
 
 
 @pytest.mark.parametrize(("drop", "scored", "overlap"), [(False, 60, 4), (True, 56, 0)])

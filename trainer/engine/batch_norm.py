@@ -21,7 +21,9 @@ class _Replacement(nn.SyncBatchNorm):
         return self.act(self.drop(self.normalise(values)))
 
     def normalise(self, values: Tensor) -> Tensor:
-        return nn.functional.batch_norm(values, self.running_mean, self.running_var, self.weight, self.bias, eps=self.eps)
+        return nn.functional.batch_norm(
+            values, self.running_mean, self.running_var, self.weight, self.bias, eps=self.eps
+        )
 
 
 class Frozen(_Replacement):

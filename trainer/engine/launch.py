@@ -1,6 +1,9 @@
 """Starts Accelerate as the launcher asked, and refuses what would silently be something else."""
 
+import contextlib
 import os
+import re
+from collections.abc import Iterator
 from dataclasses import dataclass
 from datetime import timedelta
 
@@ -10,7 +13,7 @@ from accelerate import Accelerator
 from accelerate.utils import InitProcessGroupKwargs
 
 from trainer.config import Config
-from trainer.errors import InputError, import_extra
+from trainer.errors import InputError, TrainingError, import_extra
 
 _LAUNCHER_PRECISION = {"no": None, "bf16": "bf16", "fp16": "fp16"}
 
@@ -102,6 +105,22 @@ def shorten_timeout(seconds: int) -> None:
         dist.barrier()
         set_timeout = getattr(dist, "set_timeout", None) or dist.distributed_c10d._set_pg_timeout
         set_timeout(timedelta(seconds=seconds))
+
+
+@contextlib.contextmanager
+def explaining_lost_ranks(config: Config) -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        # gloo's failures are plain RuntimeErrors.
+        lost = isinstance(error, dist.DistError) or re.search(r"gloo/transport|Operation timed out", str(error))
+        if not lost or isinstance(error, TrainingError):
+            raise
+        cause = str(error).partition("\n")[0][:300]
+        raise TrainingError(
+            f"Rank {os.environ.get('RANK', 0)} lost contact with another rank, which has died or been silent for "
+            f"{config.distributed.timeout} s (distributed.timeout). Its log says why; run again to resume. [{cause}]"
+        ) from error
 
 
 def _device() -> torch.device:

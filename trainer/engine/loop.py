@@ -4,7 +4,6 @@ import contextlib
 import functools
 import time
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -52,7 +51,7 @@ class Loop:
             stop = stack.enter_context(StopRequests(config.distributed.timeout))
             self._monitor = None
             if rank() == 0:
-                self._monitor = stack.enter_context(Monitor(Path(config.run_dir), self.step, config.steps))
+                self._monitor = stack.enter_context(Monitor(config, self.step))
             images = self.stepper.method.backbone_images(self.feed.batch_sizes)
             self._throughput = Throughput(self.stepper.device, images, config.steps - self.step)
             stack.callback(self.checkpoints.wait)
@@ -92,9 +91,10 @@ class Loop:
             self._log()
         if evaluating:
             with self._throughput.paused():
-                scores = self.selection.evaluate(self.step)
+                scores, samples = self.selection.evaluate(self.step)
             if self._monitor:
                 self._monitor.log_evaluation(self.step, scores)
+                self._monitor.draw(self.step, samples, self.stepper.method.model.concept_names)
         if saving or self.finished:
             self._save()
 

@@ -1,8 +1,10 @@
 """What the user watches: the progress bar, TensorBoard and the throughput."""
 
 import contextlib
+import logging
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from datetime import timedelta
 from pathlib import Path
 from typing import Any, Self
@@ -12,8 +14,12 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 from torch.utils.tensorboard import SummaryWriter
 
+from trainer.config import Config
+from trainer.engine.board import log_concepts, log_settings
+from trainer.evaluation.outputs import Samples
 from trainer.recipes import flatten
 
+_log = logging.getLogger(__name__)
 _WARM_UP_STEPS = 10
 _SECONDS_BETWEEN_LINES = 15
 
@@ -69,16 +75,19 @@ class Throughput:
 class Monitor:
     """Shows a bar on a terminal and plain lines in a log file. Only the first rank has one."""
 
-    def __init__(self, run_dir: Path, start: int, steps: int) -> None:
+    def __init__(self, config: Config, start: int) -> None:
         # purge_step hides what an earlier, interrupted run logged after the checkpoint that this one resumes from.
-        self.writer = SummaryWriter(str(run_dir / "tensorboard"), purge_step=start + 1, flush_secs=10)
+        self.writer = SummaryWriter(str(Path(config.run_dir, "tensorboard")), purge_step=start + 1, flush_secs=10)
+        log_settings(self.writer, flatten(config.as_written()))
+        self._painter = ThreadPoolExecutor(1, thread_name_prefix="pictures")
+        self._drawing: Future[None] | None = None
         self._console = Console(highlight=False)
         columns = BarColumn(), MofNCompleteColumn(), TextColumn("{task.description}"), TimeRemainingColumn()
         self._bar = Progress(
             *columns, console=self._console, disable=not self._console.is_terminal, transient=True, refresh_per_second=2
         )
-        self._task = self._bar.add_task("", total=steps, completed=start)
-        self._steps = steps
+        self._task = self._bar.add_task("", total=config.steps, completed=start)
+        self._steps = config.steps
         self._next_line = 0.0
 
     def __enter__(self) -> Self:
@@ -88,6 +97,7 @@ class Monitor:
     def __exit__(self, *_: object) -> None:
         if self._console.is_terminal:
             self._bar.stop()
+        self._finish_drawing()
         self.writer.close()
 
     def advance(self) -> None:
@@ -104,6 +114,17 @@ class Monitor:
 
     def log_evaluation(self, step: int, scores: Mapping[str, Any]) -> None:
         self._write(step, scores)
+
+    def draw(self, step: int, samples: Samples, concept_names: Sequence[str]) -> None:
+        """Pictures are drawn while training goes on."""
+        self._finish_drawing()
+        if concept_names:
+            self._drawing = self._painter.submit(log_concepts, self.writer, step, samples, concept_names)
+
+    def _finish_drawing(self) -> None:
+        drawing, self._drawing = self._drawing, None
+        if drawing is not None and (error := drawing.exception()):
+            _log.warning("TensorBoard's pictures could not be written: %s", error)
 
     def _write(self, step: int, values: Mapping[str, Any]) -> None:
         for key, value in flatten(values).items():

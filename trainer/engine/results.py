@@ -7,6 +7,7 @@ from typing import Any
 
 from trainer.engine.collectives import rank
 from trainer.engine.loop import Loop
+from trainer.evaluation.selection import CRITERIA, choose
 from trainer.files import write_json
 from trainer.models.backbones import Backbone
 from trainer.models.store import Description, save_model
@@ -36,6 +37,10 @@ def write_results(loop: Loop, facts: dict[str, Any]) -> dict[str, Any] | None:
     if tested := [scores for scores in selection.history if selection.test_name in scores]:
         best = max(tested, key=lambda scores: scores[selection.test_name]["accuracy"])
         metrics["oracle"] = {"step": best["step"], "accuracy": best[selection.test_name]["accuracy"]}
+        # What each way of choosing would have scored, for comparing them with the oracle.
+        usable = ["last", *(name for name, (split, _) in CRITERIA.items() if all(split in s for s in tested))]
+        metrics["accuracy_if_selected_by"] = {n: choose(tested, n)[selection.test_name]["accuracy"] for n in usable}
+    metrics["working_directory"] = str(Path.cwd())
     metrics["evaluations"] = [_without_class_rows(scores) for scores in selection.history]
     write_json(Path(config.run_dir, "metrics.json"), metrics)
     print(_summary(metrics, selection.test_name, Path(config.run_dir)), flush=True)
@@ -67,6 +72,8 @@ def _summary(metrics: dict[str, Any], test_name: str, run_dir: Path) -> str:
             )
     else:
         rows["target accuracy"] = "not measured: data.test is not set"
+    if warning := metrics.get("unlabelled_target", {}).get("warning"):
+        rows["warning"] = warning
     rows["curves"] = f"tensorboard --logdir {shlex.quote(str(run_dir))}"
-    rows["next"] = f"conceptshift predict {shlex.quote(str(run_dir))} IMAGES --out predictions.csv"
+    rows["next"] = f"conceptshift report {shlex.quote(str(run_dir))} --out report.html"
     return "\n".join([f"Finished {metrics['steps']} steps{speed}.", *(f"  {k:<22}{v}" for k, v in rows.items())])

@@ -16,7 +16,7 @@ from trainer.engine import batch_norm, run_folder
 from trainer.engine.checkpoints import Checkpoint, Checkpoints, read_checkpoint
 from trainer.engine.collectives import from_first_rank, gather_rows
 from trainer.engine.feed import Feed
-from trainer.engine.launch import Launch, shorten_timeout
+from trainer.engine.launch import Launch, explaining_lost_ranks, shorten_timeout
 from trainer.engine.loop import Loop
 from trainer.engine.results import write_results
 from trainer.engine.splits import Splits, check_paths, open_splits, resolve_auto
@@ -51,7 +51,8 @@ def train(config: Config) -> Outcome:
         method = build_method(config, splits)
         feed = Feed(config, splits, method.streams(), launch)
         native = concept_kernels.backend(launch.device) == "native"
-        outcome = _train(config, launch, launch.start(config), method, splits, feed, native)
+        with explaining_lost_ranks(config):
+            outcome = _train(config, launch, launch.start(config), method, splits, feed, native)
     if dist.is_initialized() and not joined_before:
         dist.barrier()  # a rank that left early could make the launcher end the one that is still writing
         dist.destroy_process_group()
@@ -72,13 +73,12 @@ def build_method(config: Config, splits: Splits) -> Method:
     return method_class(config.method)(spec, settings_class(config.method).model_validate(config.options))
 
 
-def _train(
-    config: Config, launch: Launch, accelerator: Accelerator, method: Method, splits: Splits, feed: Feed, native: bool
-) -> Outcome:
+def prepare_stepper(
+    config: Config, launch: Launch, accelerator: Accelerator, method: Method, feed: Feed, resumed: Checkpoint | None
+) -> tuple[Stepper, dict[str, Any]]:
+    """Put the method on its device and under its engine. Also returns what the method reports of its data."""
     if launch.device.type == "cuda":
         torch.backends.cudnn.benchmark = True
-    checkpoints = Checkpoints(Path(config.run_dir, "checkpoints"), config.keep_checkpoints)
-    resumed = _checkpoint_to_resume(config, launch, checkpoints, splits)
     batch_norm.apply_policy(method, config.network.batch_norm)
     if config.batch_size == launch.world_size * config.accumulate and batch_norm.local_layers(method):
         raise InputError("batch_size leaves one image per rank, too few for batch norm. Raise it, or freeze the norm.")
@@ -88,6 +88,15 @@ def _train(
         method.load_state_dict(resumed.weights)
     stepper = _stepper_class(launch)(accelerator, method.train(), config, launch.precision)
     stepper.restore(resumed.optimizer if resumed else None)
+    return stepper, method_facts
+
+
+def _train(
+    config: Config, launch: Launch, accelerator: Accelerator, method: Method, splits: Splits, feed: Feed, native: bool
+) -> Outcome:
+    checkpoints = Checkpoints(Path(config.run_dir, "checkpoints"), config.keep_checkpoints)
+    resumed = _checkpoint_to_resume(config, launch, checkpoints, splits)
+    stepper, method_facts = prepare_stepper(config, launch, accelerator, method, feed, resumed)
 
     selection = Selection(config, stepper, splits, feed)
     notes: dict[str, Any] = {"fingerprints": splits.training_fingerprints()}
@@ -127,7 +136,9 @@ def _stepper_class(launch: Launch) -> type[Stepper]:
     return ZeroStepper
 
 
-def _checkpoint_to_resume(config: Config, launch: Launch, checkpoints: Checkpoints, splits: Splits) -> Checkpoint | None:
+def _checkpoint_to_resume(
+    config: Config, launch: Launch, checkpoints: Checkpoints, splits: Splits
+) -> Checkpoint | None:
     name = from_first_rank(path.name if launch.rank == 0 and (path := checkpoints.newest_whole()) else None)
     if name is None:
         if launch.rank == 0 and Path(config.run_dir, "metrics.json").exists():

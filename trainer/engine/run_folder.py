@@ -65,7 +65,9 @@ def check_same_experiment(config: Config) -> None:
     try:
         stored = build_config(yaml.safe_load(text))
     except (yaml.YAMLError, InputError, AttributeError) as error:
-        raise InputError(f"{file} is damaged, so the run cannot be recognised. Restore it or change run_dir.") from error
+        raise InputError(
+            f"{file} is damaged, so the run cannot be recognised. Restore it or change run_dir."
+        ) from error
     before, now = flatten(stored.as_written()), flatten(config.as_written())
     free = _MAY_CHANGE + (("eval_every",) if config.select == "last" else ())
     changes = [

@@ -125,7 +125,19 @@ def _open_like(source: ImageSet, data: Data, setting: str) -> ImageSet | None:
     if setting != "target" or data.development:
         images = _with_table(images, data, setting)
     images = images.aligned_to(source.class_names, source.concept_names)
+    if data.skew > 1 and setting in ("target", "test"):
+        images = _skewed(_with_labels(images, setting), data)
     return images if setting == "target" else _with_labels(images, setting)
+
+
+def _skewed(images: ImageSet, data: Data) -> ImageSet:
+    """Class sizes that fall geometrically, as large as the images allow."""
+    shares = np.geomspace(1, 1 / data.skew, len(images.class_names))
+    counts = np.bincount(images.labels, minlength=len(shares))
+    wanted = np.ceil(shares * (counts / shares)[counts > 0].min()).astype(int)
+    order = _shuffled(images, data, "skew")
+    kept = [order[images.labels[order] == label][:count] for label, count in enumerate(wanted)]
+    return images.subset(np.sort(np.concatenate(kept)))
 
 
 def _with_table(images: ImageSet, data: Data, setting: str) -> ImageSet:

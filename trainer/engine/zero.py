@@ -6,12 +6,13 @@ too, which breaks batch norm, and its autocast mode clips gradients before it un
 
 import contextlib
 import logging
+import warnings
 from collections.abc import Callable, Iterator
 from typing import TypeVar
 
 import deepspeed
 import torch
-from deepspeed.utils import safe_get_full_optimizer_state, safe_set_full_optimizer_state
+from deepspeed.utils import safe_get_full_optimizer_state, safe_set_full_optimizer_state, safe_set_local_optimizer_state
 from torch import Tensor, nn
 
 from trainer.engine.optimizer import build_optimizer
@@ -24,13 +25,17 @@ _log = logging.getLogger(__name__)
 
 class ZeroStepper(Stepper):
     def _prepare(self) -> None:
+        # DeepSpeed calls collectives by names that torch 2.14 deprecates, which would print a line per step.
+        warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+` is deprecated", FutureWarning)
         settings = self.accelerator.state.deepspeed_plugin.deepspeed_config
         self.stage = self._configure(settings)
         self.name = f"zero{self.stage}"
         self.optimizer = build_optimizer(self.method, self.config.optim)
         self.wrapped, _ = self.accelerator.prepare(self.gateway, self.optimizer)
         if not isinstance(self.wrapped, deepspeed.DeepSpeedEngine):
-            raise InputError("The launcher asked for DeepSpeed, but Accelerate did not start it. Use launch/zero2.yaml.")
+            raise InputError(
+                "The launcher asked for DeepSpeed, but Accelerate did not start it. Use launch/zero2.yaml."
+            )
         self.loss_scale, self.steps_at_loss_scale = FIRST_LOSS_SCALE, 0
 
     def _configure(self, settings: dict) -> int:
@@ -122,5 +127,14 @@ class ZeroStepper(Stepper):
             return
         for name, parameter in self.trained.items():
             for key in self.state_keys:
-                safe_set_full_optimizer_state(parameter, stored.tensors[f"{name}/{key}"].to(self.device), key)
+                self._set_state(parameter, key, stored.tensors[f"{name}/{key}"].flatten().to(self.device))
         self.loss_scale, self.steps_at_loss_scale = stored.loss_scale, stored.steps_at_loss_scale
+
+    def _set_state(self, parameter: Tensor, key: str, whole: Tensor) -> None:
+        if self.stage < 3:
+            safe_set_full_optimizer_state(parameter, whole, key)
+            return
+        # ZeRO-3 pads a parameter to a multiple of the world size, and its setter for whole tensors fails on that.
+        ranks = self.accelerator.num_processes
+        parts = nn.functional.pad(whole, (0, -len(whole) % ranks)).view(ranks, -1)
+        safe_set_local_optimizer_state(parameter, parts[self.accelerator.process_index], key)

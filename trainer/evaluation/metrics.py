@@ -36,11 +36,14 @@ def class_scores(predicted: np.ndarray, labels: np.ndarray, class_names: tuple[s
 def concept_scores(predicted: np.ndarray, truth: np.ndarray) -> dict[str, float]:
     """Accuracy and F1 over the known entries (-1 is unknown), beside those of always answering "absent"."""
     known = truth >= 0
+    counted = known.any(0)
+    excess = ((predicted & known).sum(0) - (truth == 1).sum(0))[counted] / known.sum(0)[counted]
     return {
         "concept_accuracy": float((predicted == truth)[known].mean()),
         "concept_accuracy_always_absent": float((truth == 0)[known].mean()),
         "concept_f1": concept_f1(predicted, truth),
         "concept_f1_always_absent": concept_f1(np.zeros_like(predicted), truth),
+        "concept_share_error": float(np.abs(excess).mean()),
     }
 
 
@@ -57,3 +60,16 @@ def concept_f1(predicted: np.ndarray, truth: np.ndarray) -> float:
 def information(probabilities: np.ndarray) -> float:
     """Mutual information between image and predicted class, in nats: high if predictions are sure and varied."""
     return float(entr(probabilities.mean(0)).sum() - entr(probabilities).sum(1).mean())
+
+
+def collapse_warning(probabilities: np.ndarray, source_labels: np.ndarray, class_names: tuple[str, ...]) -> str | None:
+    """Speaks up when the predictions use, in effect, fewer than half the classes that the source's labels do."""
+    predicted, expected = (np.bincount(labels) / len(labels) for labels in (probabilities.argmax(1), source_labels))
+    used, available = np.exp(entr(predicted).sum()), min(np.exp(entr(expected).sum()), len(probabilities) / 2)
+    if used - 1 >= (available - 1) * 0.45:
+        return None
+    return (
+        f"{predicted.max():.0%} of the target images are called {class_names[predicted.argmax()]!r}, and in effect "
+        f"{used:.1f} classes are used where the source has {available:.1f}. Unless the target really is that "
+        "uneven, the predictions have collapsed."
+    )

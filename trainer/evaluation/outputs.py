@@ -20,6 +20,9 @@ class Outputs:
     concepts: np.ndarray
 
 
+Samples = dict[str, tuple[ImageSet, Outputs]]
+
+
 def collect_outputs(
     predict: Callable[[Tensor], Prediction],
     images: ImageSet,

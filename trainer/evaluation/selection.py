@@ -11,10 +11,10 @@ from trainer.engine.batch_norm import share_statistics
 from trainer.engine.feed import Feed
 from trainer.engine.splits import Splits
 from trainer.engine.stepper import Stepper
-from trainer.evaluation.metrics import information, score
-from trainer.evaluation.outputs import Outputs, collect_outputs
+from trainer.evaluation.metrics import collapse_warning, information, score
+from trainer.evaluation.outputs import Outputs, Samples, collect_outputs
 
-_UNLABELLED_SAMPLE = 2000
+_UNLABELLED_SAMPLE, _SOURCE_SAMPLE = 2000, 256
 CRITERIA = {
     "validation": ("validation", "accuracy"),
     "source_validation": ("source_validation", "accuracy"),
@@ -43,6 +43,7 @@ class Selection:
         # Packing shuffles, so the first images are a fair sample.
         target = splits.target
         self.unlabelled = target and target.subset(np.arange(min(len(target), _UNLABELLED_SAMPLE)))
+        self.source = splits.source
         self.history: list[dict[str, Any]] = []
         self.weights: dict[str, Tensor] = {}
         """The chosen model's, on the first rank, unless the choice is simply the last."""
@@ -56,26 +57,32 @@ class Selection:
         patience = self.config.patience
         return bool(patience and self.history) and all(scores is not self.chosen for scores in self.history[-patience:])
 
-    def evaluate(self, step: int) -> dict[str, Any]:
-        """All ranks call it and get the same scores."""
+    def evaluate(self, step: int) -> tuple[dict[str, Any], Samples]:
+        """All ranks call it and get the same scores, and some of each domain's outputs to draw."""
         method = self.stepper.method
         share_statistics(method.model)
         method.model.eval()
         scores: dict[str, Any] = {"step": step}
+        samples: Samples = {}
         for name, images in self.labelled_sets.items():
             scores[name] = score(self._outputs(images), images, method.model)
         if self.unlabelled is not None:
-            probabilities = self._outputs(self.unlabelled).probabilities
+            samples["target"] = self.unlabelled, self._outputs(self.unlabelled)
+            probabilities = samples["target"][1].probabilities
             shares = np.bincount(probabilities.argmax(1)) / len(probabilities)
             scores["unlabelled_target"] = {
                 "information": information(probabilities),
                 "largest_class_share": float(shares.max()),
+                "warning": collapse_warning(probabilities, self.source.labels, self.source.class_names),
             }
+        if method.model.concept_names:
+            shown = self.source.subset(np.arange(min(len(self.source), _SOURCE_SAMPLE)))
+            samples = {"source": (shown, self._outputs(shown))} | samples
         method.train()
         self.history.append(scores)
         if self.config.select != "last" and self.chosen is scores:
             self.weights = self.stepper.weights(method.model)
-        return scores
+        return scores, samples
 
     def _outputs(self, images: ImageSet) -> Outputs:
         model = self.stepper.method.model

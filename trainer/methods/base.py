@@ -1,8 +1,8 @@
 """What a method is: a module that turns a batch into named losses."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
-from typing import Any, Literal
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 from torch import Tensor, nn
@@ -39,17 +39,18 @@ class Step:
         return self.index / self.total
 
 
-@dataclass
-class Losses:
+class Losses(NamedTuple):
     terms: dict[str, Tensor]
     """Scalars, logged as they are. The engine minimises their weighted sum."""
-    weights: dict[str, float] = field(default_factory=dict)
+    weights: Mapping[str, float] = {}
     """1 where a term is not named."""
-    statistics: dict[str, Tensor] = field(default_factory=dict)
+    statistics: Mapping[str, Tensor] = {}
     """Scalars that are only logged."""
 
     def total(self) -> Tensor:
-        first, *rest = (term * self.weights[name] if name in self.weights else term for name, term in self.terms.items())
+        first, *rest = (
+            term * self.weights[name] if name in self.weights else term for name, term in self.terms.items()
+        )
         return sum(rest, first)
 
 

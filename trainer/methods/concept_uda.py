@@ -18,6 +18,7 @@ from trainer.objectives.supervised import (
     concepts_of,
     labels_of,
     random_interventions,
+    swap_loss,
 )
 
 
@@ -35,7 +36,9 @@ class Settings(Section):
     tau: PositiveFloat = 0.6
     """The threshold of relaxed alignment; a discriminator at chance has the loss ln 2 = 0.693."""
     randint: Share = 0.0
-    """Probability that a source concept is replaced by its label in training, which teaches the head to obey."""
+    """Probability that a source concept is replaced by its label in training, as in concept embedding models."""
+    lambda_swap: NonNegativeFloat = 0.0
+    """Weight of the swap loss, which makes the class obey corrected concepts. It is not in the paper."""
 
 
 class ConceptUda(Method):
@@ -61,16 +64,20 @@ class ConceptUda(Method):
         # One pass, so that batch norm sees both domains together.
         images = torch.cat([source.views["train"], batches["target"].views["train"]])
         intervention = random_interventions(source, self.settings.randint, len(images))
-        embedding, concept_logits = self.model.mix(self.model.encode(images), *intervention)
+        code = self.model.encode(images)
+        embedding, concept_logits = self.model.mix(code, *intervention)
         logits = self.model.head(embedding[:sources])
         alignment = adversarial_alignment(self.discriminator, embedding, sources, self.settings.lambda_d, self.cap)
+        terms = {
+            "class": class_loss(logits, labels),
+            "concept": concept_loss(concept_logits[:sources], concepts_of(source)),
+            "discriminator": alignment.loss,
+        }
+        if self.settings.lambda_swap:
+            terms["swap"] = swap_loss(self.model, code[sources:], source)
         return Losses(
-            terms={
-                "class": class_loss(logits, labels),
-                "concept": concept_loss(concept_logits[:sources], concepts_of(source)),
-                "discriminator": alignment.loss,
-            },
-            weights={"concept": self.settings.lambda_c},
+            terms,
+            weights={"concept": self.settings.lambda_c, "swap": self.settings.lambda_swap},
             statistics={
                 "source_accuracy": accuracy(logits, labels),
                 "discriminator_accuracy": alignment.accuracy,

@@ -171,7 +171,9 @@ class Transformers(Backbone):
     def checkpoint_activations(self) -> None:
         if not self.net.supports_gradient_checkpointing:
             raise InputError("network.activation_checkpointing: transformers has none for this backbone.")
-        self.net.gradient_checkpointing_enable({"use_reentrant": False})
+        # transformers 5 renames the call.
+        enable = getattr(self.net, "activation_checkpointing_enable", None) or self.net.gradient_checkpointing_enable
+        enable()
 
     def architecture(self) -> dict[str, Any]:
         return {key: value for key, value in self.net.config.to_dict().items() if key != "_name_or_path"}

@@ -6,7 +6,6 @@ import torch
 from torch import Tensor, nn
 
 
-
 class Prediction(NamedTuple):
     logits: Tensor
     """[B, classes]"""
@@ -35,6 +34,15 @@ class Classifier(nn.Module):
 
     def forward(self, images: Tensor) -> Prediction:
         return self.decide(self.encode(images))
+
+    def contributions(self, code: Tensor, label: int) -> tuple[Tensor, Tensor | None]:
+        """What each concept [K] gives to one image's logit for `label`, and the bias if they add up to the logit.
+
+        Unless a model knows better: how far the logit falls when that concept alone is set to 0.
+        """
+        alone = torch.eye(len(self.concept_names), dtype=torch.bool, device=code.device)
+        without = self.decide(code.expand(len(alone), *code.shape[1:]), torch.zeros_like(alone).float(), alone)
+        return self.decide(code).logits[0, label] - without.logits[:, label], None
 
 
 class BlackBox(Classifier):

@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor, nn
 
-from concept_kernels import concept_mix
+from concept_kernels import concept_mix, reference
 from trainer.models.backbones import build_backbone
 from trainer.models.classifier import Classifier, Prediction, replace_where
 from trainer.models.spec import ModelSpec
@@ -21,7 +21,9 @@ class ConceptMixer(nn.Module):
         self.bias = nn.Parameter(torch.empty(concepts).uniform_(-bound, bound))
 
     def forward(self, embeddings: Tensor, override: Tensor | None, mask: Tensor | None) -> tuple[Tensor, Tensor]:
-        return concept_mix(embeddings, self.weight, self.bias, override, mask)
+        # An exported model must run without this project's ops.
+        mix = reference.concept_mix if torch.compiler.is_exporting() else concept_mix
+        return mix(embeddings, self.weight, self.bias, override, mask)
 
 
 class ConceptEmbeddingModel(Classifier):
@@ -50,3 +52,7 @@ class ConceptEmbeddingModel(Classifier):
     def decide(self, code: Tensor, override: Tensor | None = None, mask: Tensor | None = None) -> Prediction:
         mixed, logits = self.mix(code, override, mask)
         return Prediction(self.head(mixed), replace_where(logits.float().sigmoid(), override, mask), mixed)
+
+    def contributions(self, code: Tensor, label: int) -> tuple[Tensor, Tensor]:
+        products = self.mix(code)[0][0] * self.head.weight[label]
+        return products.view(len(self.concept_names), -1).sum(1), self.head.bias[label]

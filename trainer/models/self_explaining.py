@@ -14,7 +14,13 @@ class RepresentativeConceptModel(Classifier):
     class_reads_concepts = True
 
     def __init__(
-        self, spec: ModelSpec, concepts: int, dimension: int, width: int, mix: tuple[float, float], shared_backbone: bool
+        self,
+        spec: ModelSpec,
+        concepts: int,
+        dimension: int,
+        width: int,
+        mix: tuple[float, float],
+        shared_backbone: bool,
     ) -> None:
         super().__init__()
         self.concept_names, self.dimension, self.mix = discovered_names(concepts), dimension, mix

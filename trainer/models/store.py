@@ -1,5 +1,6 @@
 """The stored model: `model.safetensors` and its description `model.json`, in one folder."""
 
+import contextlib
 import dataclasses
 import json
 from collections.abc import Mapping
@@ -31,9 +32,15 @@ class Description(BaseModel):
     view: ViewSection
     """How an image becomes the model's input, at `spec.image_size`."""
     step: int
+    given_names: dict[str, str] = {}
+    """The user's names for discovered concepts, by the model's own names."""
 
 
 def save_model(folder: Path, description: Description, weights: Mapping[str, Tensor]) -> None:
+    with contextlib.suppress(OSError, InputError):
+        # Running a finished run again stores the same model, which must not cost the user their names.
+        if (earlier := _read_description(folder / DESCRIPTION)).step == description.step:
+            description.given_names = earlier.given_names
     with atomic(folder / WEIGHTS) as partial:
         save_file(dict(weights), partial)
     save_description(folder, description)

@@ -6,6 +6,7 @@ from torch import Tensor
 
 from data_shards import Batch
 from trainer.engine.collectives import masked_mean
+from trainer.models.classifier import Classifier
 
 
 def labels_of(batch: Batch) -> Tensor:
@@ -44,6 +45,18 @@ def random_interventions(batch: Batch, probability: float, rows: int) -> tuple[T
     chosen = (batch.random[:, : concepts.shape[1]] < probability) & (concepts >= 0)
     below = (0, 0, 0, rows - len(concepts))
     return F.pad(concepts.clamp(min=0), below), F.pad(chosen, below)
+
+
+def swap_loss(model: Classifier, other_code: Tensor, batch: Batch) -> Tensor:
+    """Gives unrelated images the batch's true concepts, and asks for the batch's classes.
+
+    RandInt alone leaves the class free to leak through the embeddings: where the model is trained, its concepts are
+    already right, so replacing them teaches nothing. Here the embeddings say nothing of the class and only the
+    concepts can. The other images need no labels.
+    """
+    concepts = concepts_of(batch)
+    prediction = model.decide(other_code, concepts.clamp(min=0), concepts >= 0)
+    return class_loss(prediction.logits, labels_of(batch))
 
 
 def at_least_float32(values: Tensor) -> Tensor:

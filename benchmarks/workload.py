@@ -1,0 +1,63 @@
+"""Stand-in images of any size and count, and the real training step on them. Speed does not depend on content."""
+
+import functools
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image
+from sklearn.datasets import load_sample_images
+
+from trainer.engine.feed import Feed
+from trainer.engine.launch import Launch
+from trainer.engine.run import build_method, prepare_stepper
+from trainer.engine.splits import open_splits
+from trainer.engine.stepper import Stepper
+from trainer.methods.base import Batches, Step
+from trainer.recipes import load_config
+
+
+def make_images(folder: Path, classes: int, per_class: int, side: int, concepts: int = 11) -> dict[str, Any]:
+    """Writes JPEG crops of scikit-learn's two photos as two domains, and returns the settings that name them."""
+    random, photos = np.random.default_rng(0), load_sample_images().images
+    for domain in ("source", "target"):
+        for label in range(classes):
+            (folder / domain / f"c{label}").mkdir(parents=True)
+            for number in range(per_class):
+                top, left = random.integers(150), random.integers(350)
+                crop = Image.fromarray(photos[number % 2][top : top + 270, left : left + 270])
+                crop.resize((side, side)).save(folder / domain / f"c{label}" / f"{number}.jpg", quality=90)
+    lines = [",".join(["class", *(f"k{k}" for k in range(concepts))])]
+    lines += [",".join([f"c{label}", *map(str, random.integers(2, size=concepts))]) for label in range(classes)]
+    (folder / "concepts.csv").write_text("\n".join(lines))
+    os.environ["CONCEPTSHIFT_DATA_CACHE"] = str(folder / "cache")
+    paths = {f"data.{name}": folder / name for name in ("source", "target")}
+    return paths | {"data.concepts": folder / "concepts.csv", "data.test": "null", "network.pretrained": False}
+
+
+@dataclass
+class Trainer:
+    stepper: Stepper
+    feed: Feed
+    batches: Iterator[Batches]
+    index: int = 0
+
+    def step(self) -> None:
+        step = Step(self.index, self.feed.config.steps, functools.partial(self.feed.global_labels, self.index))
+        self.stepper.step(next(self.batches), step)
+        self.index += 1
+
+
+def make_trainer(recipe: str, settings: dict[str, Any], device: torch.device) -> Trainer:
+    if device.type == "cpu":
+        os.environ["ACCELERATE_USE_CPU"] = "true"
+    config = load_config(["--config", recipe, *(f"--{key}={value}" for key, value in settings.items())])
+    launch, splits = Launch.read(config), open_splits(config.data, needs_concept_labels=False)
+    method = build_method(config, splits)
+    feed = Feed(config, splits, method.streams(), launch)
+    stepper, _ = prepare_stepper(config, launch, launch.start(config), method, feed, resumed=None)
+    return Trainer(stepper, feed, feed.batches(0))

@@ -1,0 +1,48 @@
+"""Trains several runs in one launch, since each launch costs far more than a run.
+
+The plan is a JSON list of [flags, step]: the last rank signals itself to stop during that step, if there is one.
+"""
+
+import json
+import os
+import signal
+import sys
+from pathlib import Path
+
+import torch.distributed as dist
+from accelerate.state import AcceleratorState, GradientState
+
+from trainer.engine.run import train
+from trainer.engine.stepper import Stepper
+from trainer.recipes import load_config
+
+
+def main():
+    take_step = Stepper.step
+    if os.environ.get("ACCELERATE_USE_DEEPSPEED"):
+        import deepspeed
+
+        deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+        deepspeed.init_distributed("gloo")
+    else:
+        dist.init_process_group("gloo")
+    for flags, stop_at in json.loads(Path(sys.argv[1]).read_text()):
+        config = load_config(flags)
+
+        def step(self, batches, step, stop_at=stop_at):
+            with Path(self.config.run_dir, f"seen-{dist.get_rank()}.txt").open("a") as stream:
+                print(*batches["source"].index.tolist(), file=stream)
+            if step.index == stop_at and dist.get_rank() == dist.get_world_size() - 1:
+                os.kill(os.getpid(), signal.SIGUSR1)
+            return take_step(self, batches, step)
+
+        Stepper.step = step
+        train(config)
+        dist.barrier()
+        AcceleratorState._reset_state(True)
+        GradientState._reset_state()
+    dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,102 @@
+"""Did the model adapt? Measures that need no target label."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from sklearn.decomposition import PCA
+from sklearn.linear_model import LogisticRegression
+from sklearn.manifold import TSNE
+from sklearn.model_selection import cross_val_score
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import StandardScaler
+
+from data_shards import ImageSet, eval_batches
+from trainer.evaluation.metrics import collapse_warning
+from trainer.explain.predictor import BATCH_SIZE, Predictor
+
+SAMPLE = 600
+FEWEST_IMAGES = 10
+
+
+@dataclass(frozen=True)
+class Domain:
+    """The model's view of a sample of one domain."""
+
+    images: ImageSet
+    probabilities: np.ndarray
+    concepts: np.ndarray
+    features: np.ndarray
+    ideal_probabilities: np.ndarray
+    """With every known concept set to its true value; so are `ideal_features`."""
+    ideal_features: np.ndarray
+
+
+@dataclass(frozen=True)
+class Diagnosis:
+    source: Domain
+    target: Domain
+    source_error_with_true_concepts: float | None
+    concept_error: float | None
+    """The mean Euclidean distance between predicted and true source concepts."""
+    divergence: float | None
+    """Proxy A-distance, from 0 (alike) to 2 (always told apart), of the ideal source from the target."""
+    warning: str | None
+
+
+def diagnose(predictor: Predictor, source: ImageSet, target: ImageSet) -> Diagnosis:
+    """The terms of paper 1's Theorem 3.1 that can be estimated, on up to `SAMPLE` images of each domain."""
+    source = predictor.aligned(source)
+    source = source.subset(source.labels >= 0)
+    ours, theirs = look_at(predictor, source), look_at(predictor, predictor.aligned(target.without_labels()))
+    truth = ours.images.concepts
+    source_error = concept_error = None
+    if predictor.model.labelled_concepts and (truth >= 0).any():
+        source_error = float((ours.ideal_probabilities.argmax(1) != ours.images.labels).mean())
+        differences = np.where(truth >= 0, ours.concepts[:, : truth.shape[1]] - truth, 0)
+        concept_error = float(np.linalg.norm(differences, axis=1).mean())
+    divergence = proxy_distance(ours.ideal_features, theirs.features)
+    warning = collapse_warning(theirs.probabilities, source.labels, predictor.class_names)
+    return Diagnosis(ours, theirs, source_error, concept_error, divergence, warning)
+
+
+@torch.no_grad()
+def look_at(predictor: Predictor, images: ImageSet) -> Domain:
+    images = images.subset(np.arange(min(len(images), SAMPLE)))  # packing shuffles, so this is a fair sample
+    model, parts = predictor.model, []
+    for batch in eval_batches(images, predictor.view, BATCH_SIZE, device=predictor.device):
+        code = model.encode(batch.views["eval"])
+        own = ideal = model.decide(code)
+        if model.labelled_concepts and batch.concepts is not None:
+            truth = F.pad(batch.concepts, (0, own.concepts.shape[1] - model.labelled_concepts), value=-1)
+            ideal = model.decide(code, truth.clamp(min=0), truth >= 0)
+        parts.append((own.logits.softmax(1), own.concepts, own.features, ideal.logits.softmax(1), ideal.features))
+    return Domain(images, *(torch.cat(column).cpu().numpy() for column in zip(*parts, strict=True)))
+
+
+def proxy_distance(first: np.ndarray, second: np.ndarray) -> float | None:
+    """2 * (1 - 2 * error) of a linear classifier that tells the two apart, on held-out folds of equal counts."""
+    count = min(len(first), len(second))
+    if count < FEWEST_IMAGES:
+        return None
+    features, domains = np.concatenate([first[:count], second[:count]]), np.repeat([0, 1], count)
+    classifier = make_pipeline(StandardScaler(), LogisticRegression(C=0.1, max_iter=500))
+    accuracy = cross_val_score(classifier, _reduced(features, 64), domains, cv=5).mean()
+    return max(0.0, float(4 * accuracy - 2))
+
+
+def map_points(diagnosis: Diagnosis) -> tuple[np.ndarray, np.ndarray] | None:
+    """Both domains' features in one t-SNE plane."""
+    features = np.concatenate([diagnosis.source.features, diagnosis.target.features])
+    if len(features) < FEWEST_IMAGES or np.ptp(features, axis=0).max() == 0:
+        return None
+    embedding = TSNE(
+        perplexity=min(30, len(features) // 4), init="pca" if features.shape[1] > 1 else "random", random_state=0
+    )
+    points = embedding.fit_transform(_reduced(features, 32))
+    return points[: len(diagnosis.source.features)], points[len(diagnosis.source.features) :]
+
+
+def _reduced(features: np.ndarray, dimensions: int) -> np.ndarray:
+    return PCA(dimensions, random_state=0).fit_transform(features) if min(features.shape) > dimensions else features

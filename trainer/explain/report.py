@@ -1,0 +1,193 @@
+"""One HTML file that explains a run to a reader who does not program."""
+
+import contextlib
+import json
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import yaml
+from jinja2 import Environment, FileSystemLoader, StrictUndefined
+
+from data_shards import ImageSet, eval_pixels
+from trainer.config import Data
+from trainer.engine.run_folder import CONFIG
+from trainer.engine.splits import Splits, check_paths, open_splits
+from trainer.errors import InputError
+from trainer.evaluation.metrics import score
+from trainer.evaluation.outputs import Outputs
+from trainer.explain import figures
+from trainer.explain.diagnosis import Diagnosis, diagnose, look_at, map_points
+from trainer.explain.predictor import Predictor
+from trainer.explain.prototypes import thumbnail
+from trainer.explain.switches import switch_levels, switchboard
+from trainer.files import atomic
+
+SEARCHED_FOR_PROTOTYPES, SCORED_FOR_CURVES = 10_000, 2000
+_SAMPLES, _MISTAKES, _PROTOTYPES, _BINS, _LARGEST_TABLE = 6, 12, 5, 10, 25
+
+
+def write_report(predictor: Predictor, out: Path, data_changes: dict[str, str] | None = None) -> None:
+    """`data_changes` replaces settings of the run's `data` section, for data that has moved or is new."""
+    if out.is_dir():
+        raise InputError(f"--out: {out} is a folder. Name an HTML file.")
+    splits = _open_run(predictor.folder.parent, data_changes or {})
+    templates = Environment(
+        loader=FileSystemLoader(Path(__file__).with_name("templates")),
+        autoescape=True,
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    templates.filters["percent"] = lambda share, digits=1: f"{share:.{digits}%}"
+    templates.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
+    page = templates.get_template("report.html").render(_content(predictor, splits))
+    with atomic(out) as partial:
+        partial.write_text(page, encoding="utf-8", errors="backslashreplace")
+
+
+def _open_run(run_dir: Path, changes: dict[str, str]) -> Splits:
+    try:
+        stored = yaml.safe_load((run_dir / CONFIG).read_bytes())["data"]
+        metrics = json.loads((run_dir / "metrics.json").read_bytes())
+    except (OSError, ValueError, KeyError, TypeError, yaml.YAMLError):
+        stored, metrics = {}, {}
+    data = Data.model_validate(stored | changes)
+    if not data.source:
+        raise InputError(f"{run_dir} does not say what the model was trained on. Give --source and --target.")
+    if "test" in changes:
+        data.development = 0
+    # The run's relative paths start where it was trained; paths on this command line start here.
+    trained_in = Path(metrics.get("working_directory", "."))
+    for folder in ([trained_in] if trained_in.is_dir() and not changes else []) + [Path.cwd()]:
+        with contextlib.chdir(folder):
+            try:
+                check_paths(data)
+            except InputError as error:
+                missing = error
+                continue
+            return open_splits(data, needs_concept_labels=False)
+    raise InputError(f"{missing} If the data has moved, give --root, --source, --target, --test or --concepts.")
+
+
+def _content(predictor: Predictor, splits: Splits) -> dict[str, Any]:
+    model = predictor.model
+    source = predictor.aligned(splits.source)
+    test = splits.test and predictor.aligned(splits.test)
+    target = splits.target or test
+    diagnosis = diagnose(predictor, source, target) if target else None
+    source_concepts = (diagnosis.source if diagnosis else look_at(predictor, source)).concepts
+    outputs = predictor.outputs(test) if test else None
+    concepts = _concepts(predictor, source, target, test, source_concepts, diagnosis) if model.concept_names else []
+    content: dict[str, Any] = {
+        "title": predictor.folder.resolve().parent.name,
+        "description": predictor.description,
+        "model": model,
+        "class_names": predictor.class_names,
+        "protocol": splits.protocol,
+        "scored_on": "development" if splits.test_is_development else "test",
+        "colours": figures.COLOURS,
+        "diagnosis": diagnosis,
+        "map": _map(diagnosis) if diagnosis else None,
+        "concepts": concepts,
+        "results": _results(predictor, test, outputs) if test and outputs else None,
+        "samples": [],
+    }
+    if model.class_reads_concepts:
+        shown = test or predictor.aligned(target or source)
+        rows = _sample_rows(shown, outputs or predictor.outputs(_first(shown, 200)))
+        levels = switch_levels(predictor, source_concepts)
+        content["samples"] = [
+            _picture(shown, row, 160) | switchboard(predictor, eval_pixels([shown.image(row)], predictor.view), levels)
+            for row in rows
+        ]
+    return content
+
+
+def _first(images: ImageSet, count: int) -> ImageSet:
+    return images.subset(np.arange(min(len(images), count)))
+
+
+def _picture(images: ImageSet, row: int, side: int) -> dict[str, Any]:
+    label = images.labels[row]
+    return {
+        "url": figures.picture_url(thumbnail(images, row, side)),
+        "file": images.name(row),
+        "truth": images.class_names[label] if label >= 0 else None,
+    }
+
+
+def _map(diagnosis: Diagnosis) -> str | None:
+    points = map_points(diagnosis)
+    predicted = diagnosis.source.probabilities.argmax(1), diagnosis.target.probabilities.argmax(1)
+    return figures.figure_url(figures.domain_map(points, predicted)) if points else None
+
+
+def _results(predictor: Predictor, test: ImageSet, outputs: Outputs) -> dict[str, Any]:
+    names = predictor.class_names
+    predicted, confidence = outputs.probabilities.argmax(1), outputs.probabilities.max(1)
+    counts = np.zeros((len(names),) * 2, np.int64)
+    np.add.at(counts, (test.labels, predicted), 1)
+    used = np.flatnonzero(counts.any(0) | counts.any(1))
+    counts, names = counts[np.ix_(used, used)], tuple(names[label] for label in used)
+    shares = counts / np.maximum(counts.sum(1, keepdims=True), 1)
+    confused = [(int(n), names[t], names[p]) for (t, p), n in np.ndenumerate(counts) if n and t != p]
+    wrong = [row for row in np.argsort(-confidence).tolist() if predicted[row] != test.labels[row]]
+    curves = None
+    if predictor.model.class_reads_concepts and (_first(test, SCORED_FOR_CURVES).concepts >= 0).any():
+        curves = predictor.intervention_curves(_first(test, SCORED_FOR_CURVES))
+    return {
+        "scores": score(outputs, test, predictor.model),
+        "names": names,
+        "counts": counts.tolist(),
+        "shares": shares.tolist(),
+        "confusion": figures.figure_url(figures.confusion_figure(shares)) if len(names) > _LARGEST_TABLE else None,
+        "confused": sorted(confused, reverse=True)[:10],
+        "mistakes": [
+            _picture(test, row, 96) | {"label": predictor.class_names[predicted[row]], "confidence": confidence[row]}
+            for row in wrong[:_MISTAKES]
+        ],
+        "curves": curves and figures.figure_url(figures.intervention_figure(curves)),
+        "all_corrected": curves and curves["curves"]["random"]["class_accuracy"][-1],
+    }
+
+
+def _sample_rows(images: ImageSet, outputs: Outputs) -> list[int]:
+    """Images of different predicted classes, among them up to two mistakes for the reader to mend."""
+    predicted = outputs.probabilities.argmax(1)
+    labels = images.labels[: len(predicted)]
+    wrong = np.flatnonzero((labels >= 0) & (labels != predicted))[:2].tolist()
+    others = np.flatnonzero((labels < 0) | (labels == predicted))
+    varied = np.sort(others[np.unique(predicted[others], return_index=True)[1]]).tolist()
+    return varied[: _SAMPLES - len(wrong)] + wrong
+
+
+def _concepts(
+    predictor: Predictor,
+    source: ImageSet,
+    target: ImageSet | None,
+    test: ImageSet | None,
+    source_concepts: np.ndarray,
+    diagnosis: Diagnosis | None,
+) -> list[dict[str, Any]]:
+    """Per concept and domain: its prototypes, its histogram, and how often it is predicted and true."""
+    domains = {"source": (source, source_concepts, source)}
+    if target is not None and diagnosis is not None:
+        domains["target"] = (target, diagnosis.target.concepts, test)
+    together = np.concatenate([values for _, values, _ in domains.values()])
+    are_probabilities = predictor.model.concepts_are_probabilities
+    concepts: list[dict[str, Any]] = [{"name": name, "domains": {}} for name in predictor.concept_names]
+    for domain, (images, values, labelled) in domains.items():
+        prototypes = predictor.prototypes(_first(images, SEARCHED_FOR_PROTOTYPES), _PROTOTYPES)
+        for column, concept in enumerate(concepts):
+            span = (0, 1) if are_probabilities else (together[:, column].min(), together[:, column].max() + 1e-3)
+            histogram = np.histogram(values[:, column].astype(np.float64), _BINS, span)[0]
+            has_truth = labelled is not None and column < predictor.model.labelled_concepts
+            truth = labelled.concepts[:, column] if labelled is not None and has_truth else np.empty(0)
+            concept["domains"][domain] = {
+                "pictures": [_picture(images, found.row, 56) for found in prototypes[concept["name"]]],
+                "bars": (histogram / len(values)).tolist(),
+                "predicted": (values[:, column] >= 0.5).mean() if are_probabilities else values[:, column].mean(),
+                "true": truth[truth >= 0].mean() if (truth >= 0).any() else None,
+            }
+    return concepts
