@@ -1,4 +1,4 @@
-"""Packing, opening, seeking and memory at DomainNet's image count. Needs about 5 GB of scratch space.
+"""Packing, opening, seeking and memory at DomainNet's image count. Needs Linux and about 5 GB of scratch space.
 
 python -m benchmarks.scale [--counts 60000 600000]
 """
@@ -41,6 +41,14 @@ def write_images(folder: Path, count: int) -> None:
         (folder / f"class_{label}/image_{i:07d}.jpg").write_bytes(b"\xff\xd8\xff\xfe\x00\x0a%08d" % i + bodies[label])
 
 
+def evict_from_page_cache(folder: Path) -> None:
+    """Or a small set would be read from memory and a large one from disk."""
+    os.sync()
+    for path in folder.glob("*/*.jpg"):
+        with path.open("rb", buffering=0) as file:
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
 def megabytes_in_use() -> float:
     """All that this process has in memory, and what each of its workers has besides."""
     workers = [psutil.Process(child.pid) for child in multiprocessing.active_children()]
@@ -74,6 +82,7 @@ def measure_loading(shards: Path, steps: int) -> dict[str, float]:
 
 def measure(count: int, steps: int, scratch: Path) -> dict[str, object]:
     write_images(scratch / "images", count)
+    evict_from_page_cache(scratch / "images")
     start, cpu_start = time.perf_counter(), sum(os.times()[:4])
     pack(scratch / "images", scratch / "shards")
     wall, cpu = time.perf_counter() - start, sum(os.times()[:4]) - cpu_start

@@ -18,7 +18,7 @@ from data_shards.image_files import BrokenImageError, is_litter
 from data_shards.manifest import REJECTED_FILE, SAMPLES_FILE, Manifest, is_packed, write_arrays
 from data_shards.processes import map_in_order, usable_cores
 from data_shards.shard_writer import Receipt, ShardPlan, write_shard
-from data_shards.sources.listing import Listing, load
+from data_shards.sources.listing import Listing, load, request_from_disk
 from data_shards.storage import RECEIPTS_FOLDER, checksum, locked, unwritable, written_atomically
 
 SHARD_BYTES = 128 * 2**20
@@ -116,8 +116,10 @@ def _hash_images(listing: Listing, options: PackOptions) -> tuple[np.ndarray, np
     count = len(listing.names)
 
     def hash_chunk(start: int) -> tuple[np.ndarray, dict[int, str]]:
-        found, problems = np.zeros((min(_HASH_CHUNK, count - start), 2), np.uint64), {}
-        for i, image in enumerate(listing.images[start : start + _HASH_CHUNK]):
+        images = listing.images[start : start + _HASH_CHUNK]
+        found, problems = np.zeros((len(images), 2), np.uint64), {}
+        request_from_disk(images)
+        for i, image in enumerate(images):
             try:
                 content = load(image)
             except BrokenImageError as error:

@@ -13,7 +13,7 @@ from webdataset import TarWriter
 
 from data_shards.image_files import BrokenImageError, to_stored
 from data_shards.manifest import Shard, write_arrays
-from data_shards.sources.listing import Listing, load
+from data_shards.sources.listing import Listing, load, request_from_disk
 from data_shards.storage import checksum, written_atomically
 
 _DALI_INDEX_VERSION = "v1.2"
@@ -81,6 +81,7 @@ def _earlier_receipt(path: Path, digest: str, tar: Path) -> Receipt | None:
 def _write_tar(plan: ShardPlan, tar: Path) -> tuple[np.ndarray, list[str], dict[int, str]]:
     samples: list[Sequence[int]] = []
     index, broken, position = [], {}, 0
+    request_from_disk(plan.listing.images[row] for row in plan.rows.tolist())
     with written_atomically(tar) as file, TarWriter(file, encoder=False, mtime=0, compress=False) as writer:
         for place, row in enumerate(plan.rows.tolist()):
             try:

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
@@ -10,6 +11,8 @@ import numpy as np
 
 from data_shards.image_files import BrokenImageError, check_file_size, read_file
 from data_shards.names import positions_of, union
+
+_READ_AHEAD_BYTES = 2**18
 
 
 class Member(NamedTuple):
@@ -139,3 +142,17 @@ def load(image: ImageReference) -> bytes | np.ndarray:
             return os.pread(file.fileno(), image.length, image.offset)
     except OSError as error:
         raise BrokenImageError(f"{image.archive} cannot be read ({error.strerror})") from None
+
+
+def request_from_disk(images: Iterable[ImageReference]) -> None:
+    """Asks the system to start reading these files, so that many reads are under way instead of one at a time."""
+    if not hasattr(os, "posix_fadvise"):
+        return
+    for image in images:
+        if isinstance(image, str):
+            with suppress(OSError, ValueError):  # `load` says what is wrong with the file
+                descriptor = os.open(image, os.O_RDONLY | os.O_NONBLOCK)
+                try:
+                    os.posix_fadvise(descriptor, 0, _READ_AHEAD_BYTES, os.POSIX_FADV_WILLNEED)
+                finally:
+                    os.close(descriptor)
