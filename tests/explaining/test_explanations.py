@@ -157,6 +157,7 @@ def test_the_commands_give_pythons_answers(runs, model, image, awkward_task, cap
     assert (
         output("intervene", image, "curl=yes")["after"]["confidence"] == model.intervene(image, {"curl": 1}).confidence
     )
+    assert 0 <= output("diagnose", source, awkward_task / "target")["divergence"] <= 2
     scores = output("evaluate", awkward_task / "test", "--interventions", "--concepts", awkward_task / "concepts.csv")
     assert scores["interventions"]["curves"]["random"]["class_accuracy"][::10] == [scores["accuracy"], 1]
 

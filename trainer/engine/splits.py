@@ -121,7 +121,8 @@ def _open_like(source: ImageSet, data: Data, setting: str) -> ImageSet | None:
     try:
         images.aligned_to(source.class_names, source.concept_names)
     except DataError as error:
-        raise InputError(f"data.{setting} and data.source name their classes differently. {error}") from error
+        hint = f" If its folders are not classes, write {data.target}:unlabelled." if setting == "target" else ""
+        raise InputError(f"data.{setting} and data.source name their classes differently. {error}{hint}") from error
     if setting != "target" or data.development:
         images = _with_table(images, data, setting)
     images = images.aligned_to(source.class_names, source.concept_names)

@@ -50,7 +50,12 @@ def add_model_commands(commands: Any) -> None:
     prototypes.add_argument("data", nargs="+", help=_DATA)
     prototypes.add_argument("--count", type=int, default=5, help="images per concept (default: 5)")
 
-    for command in (evaluate, explain, prototypes):
+    diagnose = add("diagnose", _diagnose, "show signs of whether the model adapted, without target labels, as JSON")
+    diagnose.add_argument("source", help=_DATA)
+    diagnose.add_argument("target", help=_DATA)
+    diagnose.add_argument("--concepts", type=Path, help="a table of the source's concepts")
+
+    for command in (evaluate, explain, prototypes, diagnose):
         command.add_argument("--root", type=Path, default=Path("data"), help="where named sets lie (default: data)")
 
     name = add("name", _name, "give discovered concepts names that stay with the model")
@@ -121,6 +126,13 @@ def _prototypes(arguments: argparse.Namespace) -> None:
     _show({spec: model.prototypes(images, arguments.count) for spec, images in sets.items()})
 
 
+def _diagnose(arguments: argparse.Namespace) -> None:
+    model = load(arguments.run_dir, arguments.device)
+    source = data_shards.open_images(arguments.source, root=arguments.root, concepts=arguments.concepts)
+    diagnosis = model.diagnose(source, data_shards.open_images(arguments.target, root=arguments.root))
+    _show({name: value for name, value in vars(diagnosis).items() if name not in ("source", "target")})
+
+
 def _name(arguments: argparse.Namespace) -> None:
     names = _pairs(arguments.names, "OLD=NEW", str.partition)
     model = load(arguments.run_dir, "cpu")
@@ -129,16 +141,12 @@ def _name(arguments: argparse.Namespace) -> None:
 
 
 def _report(arguments: argparse.Namespace) -> None:
-    from trainer.explain.report import write_report
-
     given = {name: getattr(arguments, name) for name in ("root", "source", "target", "test", "concepts")}
     changes = {name: value for name, value in given.items() if value is not None}
-    write_report(load(arguments.run_dir, arguments.device), arguments.out, changes)
+    load(arguments.run_dir, arguments.device).report(arguments.out, **changes)
     print(f"Wrote {arguments.out}")
 
 
 def _export(arguments: argparse.Namespace) -> None:
-    from trainer.explain.export import export_model
-
-    export_model(load(arguments.run_dir, "cpu"), arguments.out)
+    load(arguments.run_dir, "cpu").export(arguments.out)
     print(f"Wrote {arguments.out}")

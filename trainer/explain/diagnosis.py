@@ -13,6 +13,7 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
 from data_shards import ImageSet, eval_batches
+from trainer.errors import InputError
 from trainer.evaluation.metrics import collapse_warning
 from trainer.explain.predictor import BATCH_SIZE, Predictor
 
@@ -49,6 +50,8 @@ def diagnose(predictor: Predictor, source: ImageSet, target: ImageSet) -> Diagno
     """The terms of paper 1's Theorem 3.1 that can be estimated, on up to `SAMPLE` images of each domain."""
     source = predictor.aligned(source)
     source = source.subset(source.labels >= 0)
+    if not len(source):
+        raise InputError(f"{source.title} has no class labels. Give the labelled source images.")
     ours, theirs = look_at(predictor, source), look_at(predictor, predictor.aligned(target.without_labels()))
     truth = ours.images.concepts
     source_error = concept_error = None

@@ -6,7 +6,7 @@ import os
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
@@ -22,6 +22,9 @@ from trainer.evaluation.outputs import Outputs, collect_outputs
 from trainer.explain.prototypes import Prototype, Strongest
 from trainer.models.classifier import Classifier, Prediction
 from trainer.models.store import Description, find_model, load_model, save_description
+
+if TYPE_CHECKING:
+    from trainer.explain.diagnosis import Diagnosis
 
 Picture = str | os.PathLike[str] | Image.Image
 BATCH_SIZE = 64
@@ -145,6 +148,26 @@ class Predictor:
             raise InputError("Interventions need a model with labelled concepts, and images with concept labels.")
         batches = eval_batches(images, self.view, BATCH_SIZE, device=self.device)
         return intervention_curves(self.model, batches, self.description.spec.concept_groups)
+
+    # These three import scikit-learn, matplotlib or an exporter, which prediction should not wait for.
+
+    def diagnose(self, source: ImageSet, target: ImageSet) -> "Diagnosis":
+        """Signs of whether the model has adapted, without target labels."""
+        from trainer.explain.diagnosis import diagnose
+
+        return diagnose(self, source, target)
+
+    def report(self, out: str | os.PathLike[str], **data: str) -> None:
+        """Write the HTML report. Keywords replace settings of the run's `data` section, such as `root` or `test`."""
+        from trainer.explain.report import write_report
+
+        write_report(self, Path(out), data)
+
+    def export(self, out: str | os.PathLike[str]) -> None:
+        """Write FILE.onnx or FILE.pt2."""
+        from trainer.explain.export import export_model
+
+        export_model(self if self.device.type == "cpu" else Predictor.open(self.folder, "cpu"), Path(out))
 
     def evaluate(self, images: ImageSet) -> dict[str, Any]:
         """The scores of metrics.json, on the images that have a class label."""

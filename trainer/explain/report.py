@@ -27,11 +27,11 @@ SEARCHED_FOR_PROTOTYPES, SCORED_FOR_CURVES = 10_000, 2000
 _SAMPLES, _MISTAKES, _PROTOTYPES, _BINS, _LARGEST_TABLE = 6, 12, 5, 10, 25
 
 
-def write_report(predictor: Predictor, out: Path, data_changes: dict[str, str] | None = None) -> None:
+def write_report(predictor: Predictor, out: Path, data_changes: dict[str, str]) -> None:
     """`data_changes` replaces settings of the run's `data` section, for data that has moved or is new."""
     if out.is_dir():
         raise InputError(f"--out: {out} is a folder. Name an HTML file.")
-    splits = _open_run(predictor.folder.parent, data_changes or {})
+    splits = _open_run(predictor.folder.parent, data_changes)
     templates = Environment(
         loader=FileSystemLoader(Path(__file__).with_name("templates")),
         autoescape=True,
