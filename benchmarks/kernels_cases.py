@@ -96,7 +96,7 @@ def mixing_case(shape: tuple[int, int, int], dtype: torch.dtype, device: torch.d
 
     # The floor is a copy of as many bytes: embeddings twice, their gradient, the mixture and its gradient.
     source, destination = (torch.randn(2, *embeddings.shape, dtype=dtype, device=device) for _ in range(2))
-    works = {
+    works: dict[str, Work] = {
         OURS: passes(concept_kernels.concept_mix),
         FALLBACK: partial(_on_plain_path, passes(concept_kernels.concept_mix)),
         "torch.compile": passes(torch.compile(packed_mix, fullgraph=True, dynamic=False)),

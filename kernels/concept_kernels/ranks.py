@@ -37,7 +37,7 @@ class HostExchange:
     def all_gather(self, message: list) -> list[list]:
         self._round += 1
         store, current = self._store, self._round
-        store.append(f"{current}/messages", json.dumps([self._rank, message]) + "\n")
+        store.append(f"{current}/messages", json.dumps([self._rank, message]) + "\n")  # type: ignore[attr-defined]
         if store.add(f"{current}/arrivals", 1) == self._size:
             store.set(f"{current}/answer", store.get(f"{current}/messages").decode())
             # Every rank is in this round, so none still reads the one before.
