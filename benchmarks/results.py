@@ -103,7 +103,7 @@ def main() -> int:
     study = Study.model_validate(yaml.safe_load(arguments.study.read_bytes()))
     wanted = [(row, seed) for row in study.rows for seed in row.seeds]
     with ThreadPoolExecutor(arguments.jobs) as pool:
-        list(pool.map(lambda job: train(*job, arguments), wanted))
+        list(pool.map(lambda job: train(job[0], job[1], arguments), wanted))
     figures = read_figures(study, arguments.runs)
     arguments.out.mkdir(parents=True, exist_ok=True)
     with (arguments.out / f"{arguments.study.stem}.csv").open("w", newline="") as stream:

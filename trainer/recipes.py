@@ -37,7 +37,7 @@ def load_config(arguments: Sequence[str]) -> Config:
         file = _find_recipe(flags.pop("config"), Path())
         name = file.relative_to(RECIPES).with_suffix("").as_posix() if file.is_relative_to(RECIPES) else file.stem
     elif "data.source" in flags:
-        file, name = RECIPES / "common" / "own_data.yaml", flags.get("method")
+        file, name = RECIPES / "common" / "own_data.yaml", flags.get("method", "")
     else:
         file, name = RECIPES / "demo.yaml", "demo"
     values = _read_recipe(file) | {key: _flag_value(key, text) for key, text in flags.items()}
@@ -52,8 +52,9 @@ def build_config(values: Mapping[str, Any]) -> Config:
         raise _unknown_key("options")
     method = str(tree.get("method", Config.model_fields["method"].default))
     # Sections of other methods are checked too, then dropped, so that one recipe can serve several methods.
-    sections = {name: tree.pop(name) or {} for name in method_files() if name in tree}
-    options = {name: _validate(settings_class(name), part, name) for name, part in ({method: {}} | sections).items()}
+    sections: dict[str, Any] = {method: {}}
+    sections |= {name: tree.pop(name) or {} for name in method_files() if name in tree}
+    options = {name: _validate(settings_class(name), part, name) for name, part in sections.items()}
     config = _validate(Config, tree | {"options": options[method].model_dump(mode="json")})
     _check_together(config)
     return config

@@ -7,4 +7,4 @@ rows:
   - {name: RCE, recipe: rce/mnist_usps_cpu, settings: {rce.pcg: false, rce.ccl: false}, seeds: [0, 1, 2], paper: "43"}
   - {name: RCE + PCG, recipe: rce/mnist_usps_cpu, settings: {rce.ccl: false}, seeds: [0, 1, 2], paper: "58"}
   - {name: RCE + PCG + CCL, recipe: rce/mnist_usps_cpu, seeds: [0, 1, 2], paper: "60"}
-  - {name: "RCE + PCG + CCL, rolling bank", recipe: rce/mnist_usps_cpu, settings: {rce.bank: rolling}, seeds: [0, 1, 2]}
+  - {name: "RCE + PCG + CCL, rolling bank", recipe: rce/mnist_usps_cpu, settings: {rce.bank: rolling}}

@@ -30,4 +30,4 @@ def runs(awkward_task, tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def image(awkward_task):
-    return sorted((awkward_task / "test" / "one").iterdir())[0]
+    return sorted((awkward_task / "source" / "one").iterdir())[0]

@@ -38,6 +38,7 @@ def test_contributions_and_bias_add_up_to_every_logit(model, image):
         explanation = model.explain(image, label)
         assert sum(explanation.contributions.values()) + explanation.bias == pytest.approx(logit, abs=1e-5)
     assert model.explain(image).label == model.predict(image)[0].label == "one"
+    assert model.explain(image).most_relevant == "straight"  # the only concept that a one has
 
 
 def test_an_rce_contribution_is_the_logit_lost_without_the_concept(runs, image):
@@ -47,7 +48,7 @@ def test_an_rce_contribution_is_the_logit_lost_without_the_concept(runs, image):
     concepts[0, predictor.concept_column(explanation.most_relevant)] = 0
     without = network.classify(concepts, relevance)[0, predictor.class_names.index(explanation.label)]
     assert explanation.bias is None
-    assert max(explanation.contributions.values()) == pytest.approx(explanation.logit - without.item(), abs=1e-5)
+    assert explanation.contributions[explanation.most_relevant] == pytest.approx(explanation.logit - without.item(), abs=1e-5)
 
 
 def test_setting_concepts_changes_the_class(model, image):
@@ -226,6 +227,6 @@ def test_tensorboard_has_the_galleries_histograms_projector_and_settings(runs):
     assert events.Tags()["images"] == ["prototypes"]
     assert {"concepts_source/curl", "concepts_target/curl"} <= set(events.Tags()["histograms"])
     assert b"concept_uda.randint" in events.PluginTagToContent("hparams")["_hparams_/session_start_info"]
-    assert np.loadtxt(folder / "00080" / "concepts" / "tensors.tsv").shape == (96 + 64, 3)
+    assert np.loadtxt(folder / "00120" / "concepts" / "tensors.tsv").shape == (96 + 64, 3)
     metrics = metrics_of(runs / "concept_uda")
     assert metrics["accuracy_if_selected_by"]["last"] == metrics["target"]["accuracy"] <= metrics["oracle"]["accuracy"]

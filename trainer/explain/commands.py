@@ -99,7 +99,7 @@ def _predict(arguments: argparse.Namespace) -> int:
 def _explain(arguments: argparse.Namespace) -> None:
     model = load(arguments.run_dir, arguments.device)
     explanation = model.explain(arguments.image, arguments.label)
-    result = dataclasses.asdict(explanation) | {"most_relevant": explanation.most_relevant}
+    result = dataclasses.asdict(explanation)
     if arguments.like:
         sets = {spec: data_shards.open_images(spec, root=arguments.root) for spec in arguments.like}
         result["prototypes"] = {spec: model.prototypes(sets[spec])[explanation.most_relevant] for spec in sets}

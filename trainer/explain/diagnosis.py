@@ -9,8 +9,6 @@ from sklearn.decomposition import PCA
 from sklearn.linear_model import LogisticRegression
 from sklearn.manifold import TSNE
 from sklearn.model_selection import cross_val_score
-from sklearn.pipeline import make_pipeline
-from sklearn.preprocessing import StandardScaler
 
 from data_shards import ImageSet, eval_batches
 from trainer.errors import InputError
@@ -84,8 +82,11 @@ def proxy_distance(first: np.ndarray, second: np.ndarray) -> float | None:
     if count < FEWEST_IMAGES:
         return None
     features, domains = np.concatenate([first[:count], second[:count]]), np.repeat([0, 1], count)
-    classifier = make_pipeline(StandardScaler(), LogisticRegression(C=0.1, max_iter=500))
-    accuracy = cross_val_score(classifier, _reduced(features, 64), domains, cv=5).mean()
+    # One scale for all directions keeps the classifier's slope bounded, as the theorem assumes. Standardising each
+    # would blow up faint traces of the domain that no head relies on, and every model would score nearly 2.
+    features = _reduced(features, 64)
+    features = (features - features.mean(0)) / max(np.sqrt(features.var(0).sum()), 1e-12)
+    accuracy = cross_val_score(LogisticRegression(max_iter=500), features, domains, cv=5).mean()
     return max(0.0, float(4 * accuracy - 2))
 
 

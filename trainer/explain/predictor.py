@@ -19,7 +19,7 @@ from trainer.errors import InputError, nearest
 from trainer.evaluation.interventions import intervention_curves
 from trainer.evaluation.metrics import score
 from trainer.evaluation.outputs import Outputs, collect_outputs
-from trainer.explain.prototypes import Prototype, Strongest
+from trainer.explain.prototypes import Prototype, Strongest, most_relevant
 from trainer.models.classifier import Classifier, Prediction
 from trainer.models.store import Description, find_model, load_model, save_description
 
@@ -50,10 +50,8 @@ class Explanation:
     bias: float | None
     """With a linear head, the contributions and this add up to the logit. Otherwise it is None, and a contribution is
     how far the logit falls when that concept alone is set to 0."""
-
-    @property
-    def most_relevant(self) -> str:
-        return next(iter(self.contributions))
+    most_relevant: str
+    """The concept that gives most, among those that the model finds in the image."""
 
 
 class Predictor:
@@ -97,6 +95,7 @@ class Predictor:
             answer.concepts,
             dict(sorted(by_name, key=lambda pair: -pair[1])),
             None if bias is None else float(bias),
+            self.concept_names[most_relevant(self.model, prediction.concepts[0], contributions)],
         )
 
     @torch.no_grad()

@@ -1,11 +1,14 @@
 """The images that show each concept most strongly."""
 
+import math
 from dataclasses import dataclass
 
 import numpy as np
 from PIL import Image, ImageOps
+from torch import Tensor
 
 from data_shards import ImageSet
+from trainer.models.classifier import Classifier
 
 
 @dataclass(frozen=True)
@@ -34,6 +37,12 @@ class Strongest:
             [Prototype(row, images.name(row), activation) for row, activation in zip(rows, activations, strict=True)]
             for rows, activations in zip(self.rows.T.tolist(), self.activations.T.tolist(), strict=True)
         ]
+
+
+def most_relevant(model: Classifier, concepts: Tensor, contributions: Tensor) -> int:
+    """An absent concept can give most to a class, but its prototypes would show what the image lacks."""
+    present = concepts >= (0.5 if model.concepts_are_probabilities else 0)
+    return int(contributions.masked_fill(~present & present.any(), -math.inf).argmax())
 
 
 def thumbnail(images: ImageSet, row: int, side: int) -> Image.Image:

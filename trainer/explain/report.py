@@ -171,7 +171,7 @@ def _concepts(
     diagnosis: Diagnosis | None,
 ) -> list[dict[str, Any]]:
     """Per concept and domain: its prototypes, its histogram, and how often it is predicted and true."""
-    domains = {"source": (source, source_concepts, source)}
+    domains: dict[str, tuple[ImageSet, np.ndarray, ImageSet | None]] = {"source": (source, source_concepts, source)}
     if target is not None and diagnosis is not None:
         domains["target"] = (target, diagnosis.target.concepts, test)
     together = np.concatenate([values for _, values, _ in domains.values()])

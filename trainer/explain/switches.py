@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from trainer.explain.predictor import Predictor
+from trainer.explain.prototypes import most_relevant
 
 MOST_SWITCHES = 11
 _ANSWERS_SHOWN, _CHUNK = 3, 256
@@ -61,7 +62,7 @@ def switchboard(predictor: Predictor, pixels: Tensor, levels: np.ndarray) -> dic
     ]
     return {
         "label": predictor.class_names[label],
-        "most_relevant": int(contributions.argmax()),
+        "most_relevant": most_relevant(model, own.concepts[0], contributions),
         "switches": switches,
         # Each row: class numbers, then their probabilities in thousandths.
         "answers": torch.cat([top.indices, (top.values * 1000).round().long()], 1).tolist(),
