@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor, nn
 
-from concept_kernels import concept_mix, reference
+from concept_kernels import concept_mix
 from trainer.models.backbones import build_backbone
 from trainer.models.classifier import Classifier, Prediction, replace_where
 from trainer.models.spec import ModelSpec
@@ -21,9 +21,7 @@ class ConceptMixer(nn.Module):
         self.bias = nn.Parameter(torch.empty(concepts).uniform_(-bound, bound))
 
     def forward(self, embeddings: Tensor, override: Tensor | None, mask: Tensor | None) -> tuple[Tensor, Tensor]:
-        # An exported model must run without this project's ops.
-        mix = reference.concept_mix if torch.compiler.is_exporting() else concept_mix
-        return mix(embeddings, self.weight, self.bias, override, mask)
+        return concept_mix(embeddings, self.weight, self.bias, override, mask)
 
 
 class ConceptEmbeddingModel(Classifier):
