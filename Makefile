@@ -1,6 +1,7 @@
-PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
+GPU_PYTHON := $(or $(PYTHON),$(if $(wildcard $(BIN)/pytest),$(BIN)/python,python3))
+PYTHON ?= python3
 EXTRAS := dev,deepspeed,onnx
 ifeq ($(shell uname -s),Linux)
 EXTRAS := $(EXTRAS),dali
@@ -23,9 +24,9 @@ lint: $(VENV)/.installed-extras
 cluster-check: $(VENV)/.installed-extras
 	$(BIN)/pytest -m cluster -v --durations 5 tests/cluster
 
-# Installs nothing, so that it runs without a network: it uses .venv if there is one, and otherwise $(PYTHON).
+# Installs nothing, so that it runs without a network: it uses PYTHON if given, or .venv if that has pytest.
 gpu-check:
-	PYTHONPATH=.:kernels:$$PYTHONPATH $(or $(wildcard $(BIN)/python),$(PYTHON)) -m benchmarks.gpu_check --out $(or $(OUT),runs/gpu-check)
+	PYTHONPATH=.:kernels:$$PYTHONPATH $(GPU_PYTHON) -m benchmarks.gpu_check --out $(or $(OUT),runs/gpu-check)
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

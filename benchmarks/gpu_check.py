@@ -16,9 +16,13 @@ def stages(out: Path) -> dict[str, tuple[int, list[str]]]:
     """Each stage's most seconds, and its arguments to Python."""
     on_gpu = ["--device", "cuda", "--out", str(out)]
     return {
-        "tests": (220, ["-m", "pytest", "-q", "-m", "gpu", "--tb=short"]),
-        "kernels": (180, ["-m", "benchmarks.kernels", *on_gpu]),
-        "prototype bank": (60, ["-m", "benchmarks.bank", "--rounds", "20", *on_gpu]),
+        "tests": (190, ["-m", "pytest", "-q", "-m", "gpu", "--tb=short"]),
+        "kernels": (150, ["-m", "benchmarks.kernels", *on_gpu]),
+        "prototype bank": (45, ["-m", "benchmarks.bank", "--rounds", "20", *on_gpu]),
+        "loaders": (
+            110,
+            ["-m", "benchmarks.loaders", "--device", "cuda", "--rounds", "2", "--out", f"{out}/loaders.csv"],
+        ),
     }
 
 

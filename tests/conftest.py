@@ -39,3 +39,25 @@ def task(tmp_path_factory):
     from tests.support import make_task
 
     return make_task(tmp_path_factory.mktemp("task"))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def train_on_the_cpu():
+    """Also where there is a GPU, since many tests compare bits."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("ACCELERATE_USE_CPU", "true")
+        yield
+
+
+@pytest.fixture(autouse=True)
+def train_on_the_gpu_if_marked(request, monkeypatch):
+    if not request.node.get_closest_marker("gpu"):
+        yield
+        return
+    from accelerate.state import AcceleratorState
+
+    # Accelerate keeps its first device for the life of the process.
+    monkeypatch.delenv("ACCELERATE_USE_CPU")
+    AcceleratorState._reset_state(True)
+    yield
+    AcceleratorState._reset_state(True)

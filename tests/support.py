@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import random
+import signal
 import socket
 import subprocess
 import sys
@@ -90,7 +91,8 @@ def assert_same_state(first, second, tolerance=0.0):
 def environment(**extra):
     path = os.pathsep.join([str(REPOSITORY), str(REPOSITORY / "kernels"), os.environ.get("PYTHONPATH", "")])
     # Tests of several ranks run on CPU processes, so that they do not need several GPUs.
-    return os.environ | {"PYTHONPATH": path, "OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""} | extra
+    inherited = {name: value for name, value in os.environ.items() if not name.startswith("ACCELERATE_")}
+    return inherited | {"PYTHONPATH": path, "OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""} | extra
 
 
 def free_port():
@@ -134,12 +136,11 @@ def random_batch(rows, views=("train",), classes=None, concepts=0, size=16, dtyp
     )
 
 
-def kill_tree(process):
+def signal_tree(process, number):
     victims = [psutil.Process(process.pid), *psutil.Process(process.pid).children(recursive=True)]
     for victim in reversed(victims):
         with contextlib.suppress(psutil.NoSuchProcess):
-            victim.kill()
-    process.wait()
+            victim.send_signal(number)
 
 
 def kill_and_resume(task, folder, command, kills, seed):
@@ -147,13 +148,23 @@ def kill_and_resume(task, folder, command, kills, seed):
 
     Returns how many kills left a checkpoint half written.
     """
-    settings = {"steps": 25 * kills, "checkpoint_every": 2, "concept_uda.randint": 0.3, "eval_every": 10}
+    settings = {"steps": 40 + 12 * kills, "checkpoint_every": 2, "concept_uda.randint": 0.3, "eval_every": 10}
     folder.mkdir(exist_ok=True)
     chance, log, broken = random.Random(seed), folder / "log", folder / "broken"
 
     def half_written():
         newest = max((path.name for path in checkpoints_of(broken)), default="")
         return [path for path in broken.glob("checkpoints/.partial-*") if path.name.removeprefix(".partial-") > newest]
+
+    def caught_in_mid_save(job):
+        if not half_written():
+            return False
+        signal_tree(job, signal.SIGSTOP)
+        time.sleep(0.05)
+        if not half_written():  # the save ended first; wait for the next
+            signal_tree(job, signal.SIGCONT)
+            return False
+        return True
 
     in_mid_save = 0
     for number in range(kills):
@@ -163,8 +174,9 @@ def kill_and_resume(task, folder, command, kills, seed):
         if number % 2:
             time.sleep(chance.uniform(0, 0.1))
         else:
-            wait_until(half_written, job, log)
-        kill_tree(job)
+            wait_until(lambda job=job: caught_in_mid_save(job), job, log)
+        signal_tree(job, signal.SIGKILL)
+        job.wait()
         in_mid_save += bool(half_written())
     for run_dir in (broken, folder / "unbroken"):
         assert start([*command(), *flags(task, run_dir, settings)], log).wait(timeout=900) == 0, log.read_text()

@@ -32,6 +32,8 @@ class Data(Section):
     """Labelled images of the new domain, to report scores. They never train, stop or select."""
     concepts: str | None = None
     """A table of concepts by class or by image."""
+    extra_classes: list[str] = Field(default_factory=list)
+    """Classes that other domains have and the source lacks, such as DomainNet's painting lacks t-shirt."""
     image_size: Annotated[int, Field(ge=8, le=2048)] | Literal["auto"] = "auto"
     """Side in pixels; auto is 32 for images of up to 64 pixels, and otherwise their size up to 224."""
     shots: NonNegativeInt = 0

@@ -56,6 +56,7 @@ def build_config(values: Mapping[str, Any]) -> Config:
     sections |= {name: tree.pop(name) or {} for name in method_files() if name in tree}
     options = {name: _validate(settings_class(name), part, name) for name, part in sections.items()}
     config = _validate(Config, tree | {"options": options[method].model_dump(mode="json")})
+    config.run_dir = str(Path(config.run_dir).expanduser())
     _check_together(config)
     return config
 

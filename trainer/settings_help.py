@@ -52,7 +52,8 @@ def _describe(section: type[config.Section], texts: dict[str, str], prefix: str)
     for name, field in section.model_fields.items():
         if name not in texts:
             continue
-        default = "null" if field.default is None else str(field.default).lower()
+        value = field.get_default(call_default_factory=True)
+        default = "null" if value is None else str(value).lower()
         flag = f"  --{prefix}{name}" + (".*" if nested_section(field.annotation) else f" {default}")
         text = texts[name]
         if typing.get_origin(field.annotation) is typing.Literal:

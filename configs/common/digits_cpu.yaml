@@ -1,8 +1,8 @@
 # Digits on two CPU cores: a small network from scratch, with slight affine jitter.
 backbone: small
 batch_size: 32
-steps: 2000
-eval_every: 250
+steps: 1500
+eval_every: 300
 data: {image_size: 32, source_validation: 0.05}
 optim: {lr: 0.002, warmup_steps: 50}
 views:

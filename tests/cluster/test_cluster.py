@@ -80,7 +80,7 @@ def test_twenty_kills_change_no_bit(task, tmp_path):
     in_mid_save += kill_and_resume(task, tmp_path / "two", lambda: [*launcher("cpu", 2), MAIN], kills=4, seed=2)
     assert metrics_of(tmp_path / "two" / "broken")["engine"] == "ddp"
     print(f"{in_mid_save} of 20 kills left a checkpoint half written")
-    assert in_mid_save >= 5
+    assert in_mid_save >= 10
 
 
 @pytest.mark.parametrize(("settings", "engine", "processes"), [("multi_node", "ddp", 4), ("zero2", "zero2", 2)])

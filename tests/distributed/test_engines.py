@@ -35,7 +35,13 @@ MATCH_ONE_PROCESS = {
     "large_backbone": SGD
     | {"backbone": "test_vit", "network.pretrained": False, "data.image_size": 32, "optim.layer_decay": 0.5}
     | {"network.frozen_layers": 1, "network.activation_checkpointing": True, "optim.lr": 0.003},
-    "uncapped": SGD | {"concept_uda.alignment": "uncapped", "optim.clip": 0.5, "data.concepts": "complete"},
+    "uncapped": SGD
+    | {
+        "concept_uda.alignment": "uncapped",
+        "concept_uda.lambda_swap": 0,
+        "optim.clip": 0.5,
+        "data.concepts": "complete",
+    },
 }
 # Per-rank batch norm and Adam, as in a real run.
 RESUMED = RCE | {"rce.bank": "rolling"}
@@ -74,11 +80,9 @@ def cases(task, tmp_path_factory):
 @pytest.fixture(scope="module")
 def alone(task, cases, tmp_path_factory):
     folder = tmp_path_factory.mktemp("alone")
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("ACCELERATE_USE_CPU", "true")
-        for name, settings in cases.items():
-            run(task, folder / name, settings)
-        run(task, folder / "half-way", cases["adam"] | {"checkpoint_every": 2})
+    for name, settings in cases.items():
+        run(task, folder / name, settings)
+    run(task, folder / "half-way", cases["adam"] | {"checkpoint_every": 2})
     shutil.rmtree(checkpoints_of(folder / "half-way")[-1])
     return folder
 
@@ -156,7 +160,6 @@ def test_two_ranks_hand_over_to_one_process_and_no_sample_is_lost(engine, runs, 
         return take_step(self, batches, step)
 
     monkeypatch.setattr(Stepper, "step", recording)
-    monkeypatch.setenv("ACCELERATE_USE_CPU", "true")
     assert run(task, runs / "stopped", cases["adam"])["resumed_from_step"] == 2
     assert seen == seen_in("adam") and seen.total() == 32
     assert_same_state(runs / "stopped", alone / "adam", 1e-5)
@@ -184,11 +187,10 @@ def test_an_offloaded_optimiser_trains_and_resumes_alike(engine, runs, alone):
 
 
 @pytest.mark.parametrize(("kind", "processes"), [("zero3", 3), ("ddp", 4)])
-def test_one_shard_and_ragged_evaluation_on_more_ranks(task, tmp_path, monkeypatch, kind, processes):
+def test_one_shard_and_ragged_evaluation_on_more_ranks(task, tmp_path, kind, processes):
     # In batches of 7 on 3 ranks, the 22nd image gives only the first rank a second batch.
     settings = MATCH_ONE_PROCESS["rce"] | {"batch_size": 12, "eval_batch_size": 7, "steps": 3}
     launch(task, tmp_path, kind, processes, [("many", settings, None)])
-    monkeypatch.setenv("ACCELERATE_USE_CPU", "true")
     expected = run(task, tmp_path / "one", settings)
     assert assert_ran_on(tmp_path / "many", kind, processes)["target"] == expected["target"]
     assert expected["target"]["n"] == 22

@@ -3,12 +3,13 @@
 import sys
 
 import psutil
+import pytest
 
 from tests.support import REPOSITORY, checkpoints_of, flags, free_port, kill_and_resume, launcher, start, wait_until
 
 
 def test_sigkill_in_a_step_and_in_a_save_changes_no_bit(task, tmp_path):
-    kill_and_resume(task, tmp_path, lambda: [sys.executable, "-m", "trainer.main"], kills=2, seed=0)
+    assert kill_and_resume(task, tmp_path, lambda: [sys.executable, "-m", "trainer.main"], kills=2, seed=0) >= 1
 
 
 def test_a_dead_rank_ends_the_job_and_is_named(task, tmp_path):
@@ -24,11 +25,17 @@ def test_a_dead_rank_ends_the_job_and_is_named(task, tmp_path):
     assert "engine ddp, world size 2" in text and "SIGKILL" in text
 
 
-def test_a_silent_rank_trips_the_time_out(task, tmp_path):
+@pytest.mark.parametrize("engine", ["ddp", "zero2"])
+def test_a_silent_rank_trips_the_time_out(task, tmp_path, engine):
     run_dir, log, port = tmp_path / "run", tmp_path / "log", str(free_port())
-    arguments = flags(task, run_dir, {"steps": 10**6, "checkpoint_every": 5, "distributed.timeout": 8})
+    arguments = flags(
+        task, run_dir, {"steps": 10**6, "checkpoint_every": 5, "distributed.timeout": 10, "method": "rce"}
+    )
     # No launcher watches these two, as none would see a rank on a machine that has lost power.
     meeting = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port, "WORLD_SIZE": "2", "LOCAL_RANK": "0"}
+    if engine == "zero2":
+        pytest.importorskip("deepspeed")
+        meeting |= {"ACCELERATE_USE_DEEPSPEED": "true", "ACCELERATE_DEEPSPEED_ZERO_STAGE": "2"}
     first, second = (start([sys.executable, "-m", "trainer.main", *arguments], log, RANK=r, **meeting) for r in "01")
     try:
         wait_until(lambda: checkpoints_of(run_dir), first, log)
@@ -37,4 +44,4 @@ def test_a_silent_rank_trips_the_time_out(task, tmp_path):
     finally:
         first.kill()
         second.kill()
-    assert "lost contact with another rank" in log.read_text()
+    assert f"engine {engine}" in log.read_text() and "lost contact with another rank" in log.read_text()

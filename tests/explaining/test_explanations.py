@@ -48,7 +48,9 @@ def test_an_rce_contribution_is_the_logit_lost_without_the_concept(runs, image):
     concepts[0, predictor.concept_column(explanation.most_relevant)] = 0
     without = network.classify(concepts, relevance)[0, predictor.class_names.index(explanation.label)]
     assert explanation.bias is None
-    assert explanation.contributions[explanation.most_relevant] == pytest.approx(explanation.logit - without.item(), abs=1e-5)
+    assert explanation.contributions[explanation.most_relevant] == pytest.approx(
+        explanation.logit - without.item(), abs=1e-5
+    )
 
 
 def test_setting_concepts_changes_the_class(model, image):

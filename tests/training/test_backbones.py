@@ -35,7 +35,7 @@ def test_freezing_batch_norm_keeps_timms_activation_and_the_stored_names():
     backbone = build_backbone(spec(backbone="test_efficientnet", size=32, pretrained=False))
     images, names = torch.rand(2, 3, 32, 32), list(backbone.state_dict())
     expected = backbone.eval()(images)
-    batch_norm.apply_policy(backbone, "frozen")
+    batch_norm.apply_policy(backbone, "frozen", torch.device("cpu"))
     torch.testing.assert_close(backbone.train()(images), expected, rtol=1e-6, atol=0)
     assert list(backbone.state_dict()) == names
 

@@ -93,11 +93,14 @@ def test_uniform_alignment_is_the_gate_at_chance_level():
     assert gates == {0, 1}
 
 
-def test_the_swap_loss_reads_the_sources_concepts_through_the_targets_embeddings():
+def test_the_swap_loss_reads_another_images_concepts_and_spares_the_backbone():
     method, source, target = example(lambda_swap=2)
     source.concepts.clamp_(min=0)
     losses = method.eval()({"source": source, "target": target}, Step(0, 1, None))
-    positive, negative = method.model.encode(target.views["train"]).split(M, dim=2)
-    logits = method.model.head(torch.where(source.concepts[..., None] == 1, positive, negative).flatten(1))
-    expected = -logits.log_softmax(1)[range(6), source.labels].mean()
+    positive, negative = method.model.encode(source.views["train"]).split(M, dim=2)
+    other = [5, 0, 1, 2, 3, 4]
+    logits = method.model.head(torch.where(source.concepts[other, :, None] == 1, positive, negative).flatten(1))
+    expected = -logits.log_softmax(1)[range(6), source.labels[other]].mean()
     assert losses.terms["swap"].item() == pytest.approx(expected.item(), rel=1e-10) and losses.weights["swap"] == 2
+    losses.terms["swap"].backward()
+    assert all(parameter.grad is None for parameter in method.model.backbone.parameters())

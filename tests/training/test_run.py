@@ -127,6 +127,7 @@ def test_other_loaders_train_alike(trained, task, tmp_path, loader):
         ({"data.target": "null"}, "concept_uda needs unlabelled target images"),
         ({"data.shots": 1}, "concept_uda uses no labelled target images"),
         ({"backbone": "resnet188"}, "Did you mean resnet18?"),
+        ({"backbone": "lenet"}, "data.image_size: lenet cannot take 16 pixels"),
         ({"accumulate": 3}, "Use a multiple of 3"),
         ({"distributed.offload_optimizer": True}, "needs ZeRO"),
         ({"data.development": 64}, "would hold out all 64 images"),
@@ -162,3 +163,16 @@ def test_what_the_launcher_cannot_have_is_refused(task, tmp_path, capsys, monkey
     monkeypatch.setenv(variable, value)
     assert main(["train", *flags(task, tmp_path, {"precision": "fp32"})]) == 2
     assert message in capsys.readouterr().err
+
+
+def test_a_method_that_will_not_adapt_says_so(task, tmp_path, capsys):
+    assert main(["train", *flags(task, tmp_path, {"method": "rce", "steps": 1})]) == 0
+    assert "rce will not adapt" in capsys.readouterr().err
+
+
+def test_a_test_set_can_be_added_or_changed_after_training(task, tmp_path):
+    settings = {"eval_every": 2, "select": "information"}
+    assert "target" not in run(task, tmp_path / "late", settings | {"data.test": "null"})
+    assert run(task, tmp_path / "late", settings)["target"] == run(task, tmp_path / "early", settings)["target"]
+    changed = run(task, tmp_path / "early", settings | {"data.test": task / "target"})
+    assert changed["target"]["n"] == 64 and "oracle" not in changed

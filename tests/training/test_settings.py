@@ -1,5 +1,6 @@
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import yaml
@@ -84,3 +85,7 @@ def test_help_and_mistakes_do_not_wait_for_torch():
         "main(['recipes']); sys.exit('torch' in sys.modules or 'numpy' in sys.modules)"
     )
     assert subprocess.run([sys.executable, "-c", code], env=environment(), capture_output=True).returncode == 0
+
+
+def test_a_run_folder_may_start_at_home():
+    assert load_config(["--run_dir=~/runs/a"]).run_dir == str(Path.home() / "runs" / "a")

@@ -54,7 +54,7 @@ def test_published_lists_report_their_overlap(task, tmp_path, drop, scored, over
     for name, part in lines.items():
         (tmp_path / f"{name}.txt").write_text("\n".join(part))
     splits = splits_of(task, shots=1, drop_overlap=drop, **{name: str(tmp_path / f"{name}.txt") for name in lines})
-    assert (len(splits.labelled), len(splits.test), splits.protocol["test_overlap"]) == (4, scored, overlap)
+    assert (len(splits.labelled), len(splits.test), splits.protocol.get("test_overlap", 0)) == (4, scored, overlap)
 
 
 def test_held_out_images_do_not_train(task):
@@ -80,3 +80,19 @@ def test_early_stopping_keeps_the_best_validated_model_across_a_resume(task, tmp
     stored = trainer.load(tmp_path).evaluate(open_images(str(task / "test")))
     assert stored["class_accuracy"] == metrics["target"]["class_accuracy"]
     assert run(task, tmp_path, settings | {"steps": 200})["selected_step"] == metrics["selected_step"]
+
+
+def test_a_stored_model_never_scores_its_own_shots(task, tmp_path):
+    run(task, tmp_path / "run", {"method": "source_target", "data.shots": 2, "data.development": 10, "steps": 1})
+    model = trainer.load(shutil.copytree(tmp_path / "run" / "model", tmp_path / "moved"))
+    scores = model.evaluate(open_images(str(task / "target")))
+    assert (scores["n"], scores["test_images_left_out"]) == (44, 20)
+    model.report(tmp_path / "report.html", source=str(task / "source"), test=str(task / "target"))
+    assert "Scored on 44 test images" in (tmp_path / "report.html").read_text()
+
+
+def test_a_class_that_the_source_lacks_can_be_declared(task, tmp_path):
+    shutil.copytree(task / "source", tmp_path / "source", ignore=shutil.ignore_patterns("two"))
+    settings = {"method": "rce", "data.source": tmp_path / "source", "data.concepts": "null", "data.shots": 1}
+    metrics = run(task, tmp_path / "run", settings | {"data.extra_classes": "[two]", "steps": 2})
+    assert metrics["classes_short_of_anchors"] == {"source": {"two": 0}} and metrics["data"]["classes"] == 4

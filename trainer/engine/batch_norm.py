@@ -7,7 +7,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from trainer.engine.collectives import broadcast_tensors, mean_over_ranks, world_size
 
 
-class _Replacement(nn.SyncBatchNorm):
+class _Replacement(_BatchNorm):
     """Takes over a layer's parameters and buffers under their own names, so stored weights fit either."""
 
     def __init__(self, layer: _BatchNorm) -> None:
@@ -30,13 +30,18 @@ class Frozen(_Replacement):
     """Always uses the stored statistics. Scale and shift still train."""
 
 
+class SynchronisedOnGpu(_Replacement, nn.SyncBatchNorm):
+    def normalise(self, values: Tensor) -> Tensor:
+        return nn.SyncBatchNorm.forward(self, values)
+
+
 class Synchronised(_Replacement):
+    """For CPU processes, where torch's own refuses to run."""
+
     def normalise(self, values: Tensor) -> Tensor:
         if not self.training:
             return super().normalise(values)
-        if values.is_cuda:
-            return nn.SyncBatchNorm.forward(self, values)
-        # torch has no CPU form. Every rank holds equally many rows, so means of means are exact.
+        # Every rank holds equally many rows, so means of means are exact.
         exact, axes = values.float(), [0, *range(2, values.ndim)]
         mean = mean_over_ranks(exact.mean(axes, keepdim=True))
         variance = mean_over_ranks((exact - mean).square().mean(axes, keepdim=True))
@@ -56,14 +61,15 @@ class Synchronised(_Replacement):
         self.running_var.lerp_(variance * count / (count - 1), momentum)
 
 
-def apply_policy(module: nn.Module, policy: str) -> None:
+def apply_policy(module: nn.Module, policy: str, device: torch.device) -> None:
     if policy == "per_rank" or (policy == "synchronised" and world_size() == 1):
         return
+    kind = Frozen if policy == "frozen" else SynchronisedOnGpu if device.type == "cuda" else Synchronised
     for name, child in module.named_children():
         if isinstance(child, _BatchNorm):
-            setattr(module, name, Frozen(child) if policy == "frozen" else Synchronised(child))
+            setattr(module, name, kind(child))
         else:
-            apply_policy(child, policy)
+            apply_policy(child, policy, device)
 
 
 def local_layers(module: nn.Module) -> list[_BatchNorm]:

@@ -65,6 +65,11 @@ def gather_rows(rows: Tensor) -> Tensor:
     return _Gather.apply(rows) if world_size() > 1 else rows
 
 
+def from_previous_row(rows: Tensor) -> Tensor:
+    """Each row's predecessor in the global batch; the first gets the last."""
+    return gather_rows(rows).roll(1, 0)[rank() :: world_size()]
+
+
 def masked_mean(values: Tensor, mask: Tensor) -> Tensor:
     """This rank's part of the mean over the global batch's entries where `mask` is true; 0 if there are none."""
     count = sum_over_ranks(mask.sum()).clamp(min=1)

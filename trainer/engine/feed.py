@@ -1,5 +1,6 @@
 """Joins what a method asks for with the data that the user gave."""
 
+import logging
 from collections.abc import Generator, Mapping
 
 import numpy as np
@@ -12,6 +13,7 @@ from trainer.engine.splits import Splits
 from trainer.errors import InputError
 from trainer.methods.base import Need, StreamName
 
+_log = logging.getLogger(__name__)
 _MISSING = {
     "target": "unlabelled target images. Give them with --data.target",
     "labelled": "a few labelled target images. Set --data.shots, or give a list with --data.labelled",
@@ -35,6 +37,9 @@ class Feed:
                 self.streams[name] = Stream(available[name], config.batch_size, views, need.random_draws)
             elif not need.optional:
                 raise InputError(f"{config.method} needs {_MISSING[name]}.")
+        if splits.target is not None and self.streams.keys() == {"source"}:
+            hint = " Give it a few labelled ones with --data.shots or --data.labelled." if "labelled" in needs else ""
+            _log.warning("%s will not adapt: it learns nothing from unlabelled target images.%s", config.method, hint)
         self.loader = choose_loader(config.loader, available.values(), self.size, launch.device)
 
     def _view(self, stream: str, name: str) -> View:

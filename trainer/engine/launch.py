@@ -3,9 +3,10 @@
 import contextlib
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from datetime import timedelta
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -99,12 +100,14 @@ class Launch:
         return accelerator
 
 
-def shorten_timeout(seconds: int) -> None:
+def shorten_timeout(seconds: int, other_groups: Sequence[Any]) -> None:
     """Start-up is over: from now on a rank that stays silent this long ends the job."""
     if dist.is_initialized():
         dist.barrier()
         set_timeout = getattr(dist, "set_timeout", None) or dist.distributed_c10d._set_pg_timeout
-        set_timeout(timedelta(seconds=seconds))
+        for group in (dist.group.WORLD, *other_groups):
+            set_timeout(timedelta(seconds=seconds), group)
+            group.get_group_store().set_timeout(timedelta(seconds=seconds))  # nt_xent's ranks meet in the store
 
 
 @contextlib.contextmanager

@@ -5,15 +5,16 @@ import shlex
 from pathlib import Path
 from typing import Any
 
+from trainer import load
 from trainer.engine.collectives import rank
 from trainer.engine.loop import Loop
+from trainer.engine.splits import Splits
 from trainer.evaluation.selection import CRITERIA, choose
 from trainer.files import write_json
-from trainer.models.backbones import Backbone
 from trainer.models.store import Description, save_model
 
 
-def write_results(loop: Loop, facts: dict[str, Any]) -> dict[str, Any] | None:
+def write_results(loop: Loop, splits: Splits, facts: dict[str, Any]) -> dict[str, Any] | None:
     """All ranks call it; the first writes."""
     config, selection, method = loop.config, loop.selection, loop.stepper.method
     if not selection.history or selection.history[-1]["step"] != loop.step:
@@ -22,15 +23,18 @@ def write_results(loop: Loop, facts: dict[str, Any]) -> dict[str, Any] | None:
     if rank() != 0:
         return None
     chosen = dict(selection.chosen)
-    backbone = next(module for module in method.model.modules() if isinstance(module, Backbone))
     description = Description(
         method=config.method,
         settings=config.options,
-        spec=dataclasses.replace(method.spec, architecture=backbone.architecture()),
+        spec=dataclasses.replace(method.spec, architecture=method.model.first_backbone().architecture()),
         view=config.views.eval,
         step=chosen.pop("step"),
+        few_shot_images=splits.few_shot_ids().tolist(),
+        drop_few_shot_images=splits.drop_overlap,
     )
     save_model(Path(config.run_dir, "model"), description, weights)
+    if splits.test is not None and selection.test_name not in chosen:  # the test set came after the chosen step
+        chosen[selection.test_name] = load(config.run_dir, str(loop.stepper.device)).evaluate(splits.test)
 
     metrics = {"method": config.method, "seed": config.seed, "steps": loop.step, **loop.notes["speed"], **facts}
     metrics |= {"selected_by": config.select, "selected_step": description.step, **chosen}

@@ -70,7 +70,9 @@ def build_method(config: Config, splits: Splits) -> Method:
         config.network,
     )
     torch.manual_seed(config.seed)
-    return method_class(config.method)(spec, settings_class(config.method).model_validate(config.options))
+    method = method_class(config.method)(spec, settings_class(config.method).model_validate(config.options))
+    method.model.first_backbone().check_image_size(spec)
+    return method
 
 
 def prepare_stepper(
@@ -79,7 +81,7 @@ def prepare_stepper(
     """Put the method on its device and under its engine. Also returns what the method reports of its data."""
     if launch.device.type == "cuda":
         torch.backends.cudnn.benchmark = True
-    batch_norm.apply_policy(method, config.network.batch_norm)
+    batch_norm.apply_policy(method, config.network.batch_norm, launch.device)
     if config.batch_size == launch.world_size * config.accumulate and batch_norm.local_layers(method):
         raise InputError("batch_size leaves one image per rank, too few for batch norm. Raise it, or freeze the norm.")
     method.to(launch.device)
@@ -103,6 +105,10 @@ def _train(
     if resumed:
         notes, selection.weights = resumed.notes, resumed.selected_weights
         selection.history = notes.pop("evaluations")
+    test = splits.test and splits.test.fingerprint
+    if notes.get("test_fingerprint") != test:
+        selection.forget_test_scores()
+    notes["test_fingerprint"] = test
     loop = Loop(config, stepper, feed, selection, checkpoints, notes, resumed.step if resumed else 0)
     del resumed  # frees a copy of the weights and the optimiser's state
 
@@ -119,13 +125,13 @@ def _train(
         run_folder.write_config(config)
         _announce(config, facts, loop.step)
     facts |= {"resumed_from_step": loop.step, "data": splits.protocol, **method_facts}
-    shorten_timeout(config.distributed.timeout)
+    shorten_timeout(config.distributed.timeout, stepper.process_groups())
 
     status = 0 if loop.finished else loop.run()
     if not loop.finished:
         _log.info("Stopped at step %d with a checkpoint. Run the same command again to go on.", loop.step)
         return Outcome(status, None)
-    return Outcome(0, write_results(loop, facts))
+    return Outcome(0, write_results(loop, splits, facts))
 
 
 def _stepper_class(launch: Launch) -> type[Stepper]:

@@ -27,6 +27,7 @@ _MAY_CHANGE = (
     "log_every",
     "eval_batch_size",
     "data.root",
+    "data.test",
     "network.activation_checkpointing",
     "distributed.",
 )

@@ -26,11 +26,17 @@ class Splits:
     source_validation: ImageSet | None = None
     test: ImageSet | None = None
     test_is_development: bool = False
+    drop_overlap: bool = False
     protocol: dict[str, Any] = field(default_factory=dict)
     """Counts that a reader of the results needs."""
 
     def sets(self) -> dict[str, ImageSet]:
         return {name: value for name, value in vars(self).items() if isinstance(value, ImageSet)}
+
+    def few_shot_ids(self) -> np.ndarray:
+        """The target images whose labels train or select."""
+        sets = (images.content_ids for images in (self.labelled, self.validation) if images is not None)
+        return np.concatenate([np.empty(0, np.uint64), *sets])
 
     def training_fingerprints(self) -> dict[str, str]:
         return {name: images.fingerprint for name, images in self.sets().items() if name != "test"}
@@ -57,8 +63,11 @@ def open_splits(data: Data, needs_concept_labels: bool) -> Splits:
     if needs_concept_labels and not (source.concepts >= 0).any():
         raise InputError(
             f"data.source: {data.source} has no concept labels, and this method learns from them. "
-            "Give a table with --data.concepts, or use --method rce, which finds its own concepts."
+            "Give a table with --data.concepts, or use --method rce --data.shots 3, which finds its own concepts "
+            "and adapts with a few labelled target images."
         )
+    extra = [name for name in data.extra_classes if name not in source.class_names]
+    source = source.aligned_to((*source.class_names, *extra), source.concept_names)
     splits = Splits(_with_labels(source, "source"))
     if data.source_validation:
         held_out = max(1, round(data.source_validation * len(splits.source)))
@@ -74,7 +83,10 @@ def open_splits(data: Data, needs_concept_labels: bool) -> Splits:
         splits.validation = splits.validation or validation
     if target is not None:
         splits.target = target.without_labels()
-    _settle_overlap(splits, drop=drawn or data.drop_overlap)
+    splits.drop_overlap = drawn or data.drop_overlap
+    if splits.test is not None:
+        splits.test, counts = settle_overlap(splits.test, splits.few_shot_ids(), splits.drop_overlap)
+        splits.protocol |= counts
     splits.protocol |= {"images": {name: len(images) for name, images in splits.sets().items()}}
     splits.protocol |= {"classes": len(source.class_names), "shots": data.shots, "split_seed": data.split_seed}
     splits.protocol["fingerprints"] = {name: images.fingerprint for name, images in splits.sets().items()}
@@ -122,6 +134,7 @@ def _open_like(source: ImageSet, data: Data, setting: str) -> ImageSet | None:
         images.aligned_to(source.class_names, source.concept_names)
     except DataError as error:
         hint = f" If its folders are not classes, write {data.target}:unlabelled." if setting == "target" else ""
+        hint += " If the source really lacks a class, list it in data.extra_classes."
         raise InputError(f"data.{setting} and data.source name their classes differently. {error}{hint}") from error
     if setting != "target" or data.development:
         images = _with_table(images, data, setting)
@@ -193,21 +206,19 @@ def _draw_shots(target: ImageSet, data: Data) -> tuple[ImageSet, ImageSet | None
     return target.subset(labelled), target.subset(validation) if len(validation) else None
 
 
-def _settle_overlap(splits: Splits, drop: bool) -> None:
-    """Test images whose labels are used elsewhere are left out, or counted if published lists overlap so."""
-    used = [images.content_ids for images in (splits.labelled, splits.validation) if images is not None]
-    if splits.test is None or not used:
-        return
-    overlap = np.isin(splits.test.content_ids, np.concatenate(used))
+def settle_overlap(test: ImageSet, few_shot_ids: np.ndarray, drop: bool) -> tuple[ImageSet, dict[str, int]]:
+    """Test images whose labels were used are left out, or only counted where published lists overlap so."""
+    overlap = np.isin(test.content_ids, few_shot_ids)
     count = int(overlap.sum())
-    if drop and overlap.all():
-        raise InputError("Every test image is also a few-shot or validation image. Lower data.shots or add images.")
-    if drop:
-        splits.test = splits.test.subset(np.flatnonzero(~overlap))
-    elif count:
+    if not count:
+        return test, {}
+    if not drop:
         _log.warning(
             "%d test images are also in data.labelled or data.validation. They are scored, as in published "
-            "results; --data.drop_overlap true leaves them out.",
+            "results; training with --data.drop_overlap true leaves them out.",
             count,
         )
-    splits.protocol |= {"test_images_left_out": count if drop else 0, "test_overlap": 0 if drop else count}
+        return test, {"test_overlap": count}
+    if overlap.all():
+        raise InputError("Every image to score is also a few-shot or validation image. Give others as well.")
+    return test.subset(np.flatnonzero(~overlap)), {"test_images_left_out": count}

@@ -69,6 +69,10 @@ class Stepper:
             self.device.type, FIRST_LOSS_SCALE, growth_interval=LOSS_SCALE_INTERVAL, enabled=self.precision == "fp16"
         )
 
+    def process_groups(self) -> list[Any]:
+        """The groups that the engine has made for itself."""
+        return []
+
     def step(self, batches: Batches, step: Step) -> Tensor:
         """One update. Returns this rank's losses and statistics in the order of `value_names`, on the device."""
         rate = learning_rate(self.config.optim, step.index, step.total)

@@ -28,7 +28,9 @@ class StopRequests:
         # torchrun's workers outlive a launcher that is killed outright, and would keep the run folder locked.
         self._launcher = os.getppid() if "TORCHELASTIC_RUN_ID" in os.environ else None
         # The vote runs between hosts and is read one step later, so it never waits for the device.
-        self._group: Any = dist.new_group(backend="gloo", timeout=timedelta(seconds=timeout)) if world_size() > 1 else None
+        self._group: Any = (
+            dist.new_group(backend="gloo", timeout=timedelta(seconds=timeout)) if world_size() > 1 else None
+        )
         self._ballot = torch.zeros(1, dtype=torch.int32)
         self._vote: Any = None
         self._handlers: dict[signal.Signals, Any] = {}

@@ -8,7 +8,7 @@ import contextlib
 import logging
 import warnings
 from collections.abc import Callable, Iterator
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import deepspeed
 import torch
@@ -71,6 +71,9 @@ class ZeroStepper(Stepper):
             zero_force_ds_cpu_optimizer=False,  # torch's fused optimisers run on the host without a build
         )
         return stage
+
+    def process_groups(self) -> list[Any]:
+        return [self.wrapped.data_parallel_group, self.wrapped.seq_data_parallel_group]
 
     @contextlib.contextmanager
     def _accumulating(self, last: bool) -> Iterator[None]:

@@ -57,6 +57,11 @@ class Selection:
         patience = self.config.patience
         return bool(patience and self.history) and all(scores is not self.chosen for scores in self.history[-patience:])
 
+    def forget_test_scores(self) -> None:
+        """The test set is not the one that earlier evaluations scored."""
+        for scores in self.history:
+            scores.pop(self.test_name, None)
+
     def evaluate(self, step: int) -> tuple[dict[str, Any], Samples]:
         """All ranks call it and get the same scores, and some of each domain's outputs to draw."""
         method = self.stepper.method

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from data_shards import ImageSet, eval_batches, eval_pixels, find_images, load_image
 from data_shards.image_files import upright_rgb
+from trainer.engine.splits import settle_overlap
 from trainer.errors import InputError, nearest
 from trainer.evaluation.interventions import intervention_curves
 from trainer.evaluation.metrics import score
@@ -142,7 +143,7 @@ class Predictor:
 
     def intervention_curves(self, images: ImageSet) -> dict[str, Any]:
         """Class and concept accuracy as more and more concepts are set to their true values."""
-        images = self._scorable(images)
+        images, _ = self.scorable(images)
         if not self.model.class_reads_concepts or not (images.concepts >= 0).any():
             raise InputError("Interventions need a model with labelled concepts, and images with concept labels.")
         batches = eval_batches(images, self.view, BATCH_SIZE, device=self.device)
@@ -170,15 +171,17 @@ class Predictor:
 
     def evaluate(self, images: ImageSet) -> dict[str, Any]:
         """The scores of metrics.json, on the images that have a class label."""
-        images = self._scorable(images)
-        return score(self.outputs(images), images, self.model)
+        images, overlap = self.scorable(images)
+        return score(self.outputs(images), images, self.model) | overlap
 
-    def _scorable(self, images: ImageSet) -> ImageSet:
+    def scorable(self, images: ImageSet) -> tuple[ImageSet, dict[str, int]]:
+        """The labelled images that may be scored, and a count of the few-shot images among those given."""
         images = self.aligned(images)
         images = images.subset(np.flatnonzero(images.labels >= 0))
         if not len(images):
             raise InputError(f"{images.title} has no class labels to score against. Use `predict` for such images.")
-        return images
+        few_shot = np.array(self.description.few_shot_images, np.uint64)
+        return settle_overlap(images, few_shot, self.description.drop_few_shot_images)
 
     def aligned(self, images: ImageSet) -> ImageSet:
         """The set, numbered as this model's classes and labelled concepts are."""
@@ -192,7 +195,9 @@ class Predictor:
         """The model's input for one image: [1, 3, size, size] in 0..1, on the CPU."""
         if not isinstance(image, str | os.PathLike | Image.Image):
             raise InputError(f"Give a path or a PIL image, not {type(image).__name__}.")
-        return eval_pixels([upright_rgb(image) if isinstance(image, Image.Image) else load_image(Path(image))], self.view)
+        return eval_pixels(
+            [upright_rgb(image) if isinstance(image, Image.Image) else load_image(Path(image))], self.view
+        )
 
     def answers(self, prediction: Prediction) -> list[Answer]:
         answers = []

@@ -52,7 +52,8 @@ def _open_run(run_dir: Path, changes: dict[str, str]) -> Splits:
         metrics = json.loads((run_dir / "metrics.json").read_bytes())
     except (OSError, ValueError, KeyError, TypeError, yaml.YAMLError):
         stored, metrics = {}, {}
-    data = Data.model_validate(stored | changes)
+    # The model itself knows its few-shot images, whatever data the report is given.
+    data = Data.model_validate(stored | changes | {"shots": 0, "labelled": None, "validation": None})
     if not data.source:
         raise InputError(f"{run_dir} does not say what the model was trained on. Give --source and --target.")
     if "test" in changes:
@@ -73,7 +74,7 @@ def _open_run(run_dir: Path, changes: dict[str, str]) -> Splits:
 def _content(predictor: Predictor, splits: Splits) -> dict[str, Any]:
     model = predictor.model
     source = predictor.aligned(splits.source)
-    test = splits.test and predictor.aligned(splits.test)
+    test, overlap = predictor.scorable(splits.test) if splits.test else (None, {})
     target = splits.target or test
     diagnosis = diagnose(predictor, source, target) if target else None
     source_concepts = (diagnosis.source if diagnosis else look_at(predictor, source)).concepts
@@ -84,7 +85,7 @@ def _content(predictor: Predictor, splits: Splits) -> dict[str, Any]:
         "description": predictor.description,
         "model": model,
         "class_names": predictor.class_names,
-        "protocol": splits.protocol,
+        "protocol": splits.protocol | overlap,
         "scored_on": "development" if splits.test_is_development else "test",
         "colours": figures.COLOURS,
         "diagnosis": diagnosis,

@@ -64,8 +64,8 @@ class ConceptUda(Method):
         # One pass, so that batch norm sees both domains together.
         images = torch.cat([source.views["train"], batches["target"].views["train"]])
         intervention = random_interventions(source, self.settings.randint, len(images))
-        code = self.model.encode(images)
-        embedding, concept_logits = self.model.mix(code, *intervention)
+        features = self.model.backbone(images)
+        embedding, concept_logits = self.model.mix(self.model.embeddings(features), *intervention)
         logits = self.model.head(embedding[:sources])
         alignment = adversarial_alignment(self.discriminator, embedding, sources, self.settings.lambda_d, self.cap)
         terms = {
@@ -74,7 +74,7 @@ class ConceptUda(Method):
             "discriminator": alignment.loss,
         }
         if self.settings.lambda_swap:
-            terms["swap"] = swap_loss(self.model, code[sources:], source)
+            terms["swap"] = swap_loss(self.model, features[:sources], source)
         return Losses(
             terms,
             weights={"concept": self.settings.lambda_c, "swap": self.settings.lambda_swap},

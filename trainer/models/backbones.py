@@ -38,6 +38,15 @@ class Backbone(nn.Module):
     def features(self, normalised: Tensor) -> Tensor:
         return self.net(normalised)
 
+    @torch.no_grad()
+    def check_image_size(self, spec: ModelSpec) -> None:
+        try:
+            self.eval()(torch.zeros(1, 3, spec.image_size, spec.image_size))
+        except (RuntimeError, AssertionError, ValueError) as error:
+            raise _wrong_size(spec, error) from error
+        finally:
+            self.train()
+
     def layers(self) -> list[list[nn.Parameter]]:
         """The parameters by depth, lowest first."""
         raise NotImplementedError
@@ -54,8 +63,6 @@ class BuiltIn(Backbone):
     net: nn.Sequential
 
     def __init__(self, spec: ModelSpec) -> None:
-        if spec.backbone == "lenet" and spec.image_size < 32:
-            raise InputError(f"data.image_size: lenet needs at least 32 pixels (got {spec.image_size}).")
         super().__init__(spec, *BUILT_IN[spec.backbone](), ([0.5] * 3, [0.5] * 3))
         self.pretrained = False
         self.recompute = False
@@ -128,6 +135,7 @@ class Transformers(Backbone):
         width = net.config.hidden_sizes[-1] if hasattr(net.config, "hidden_sizes") else net.config.hidden_size
         super().__init__(spec, net.train(), width, statistics)
         self.resizes = "interpolate_pos_encoding" in inspect.signature(net.forward).parameters
+        self.check_image_size(spec)
         self._freeze_unused(spec.image_size)
 
     @staticmethod
@@ -177,6 +185,13 @@ class Transformers(Backbone):
 
     def architecture(self) -> dict[str, Any]:
         return {key: value for key, value in self.net.config.to_dict().items() if key != "_name_or_path"}
+
+
+def _wrong_size(spec: ModelSpec, error: Exception) -> InputError:
+    cause = str(error).strip().partition("\n")[0]
+    return InputError(
+        f"data.image_size: {spec.backbone} cannot take {spec.image_size} pixels ({cause}). Try a larger size."
+    )
 
 
 def _unavailable(spec: ModelSpec, error: Exception) -> InputError:

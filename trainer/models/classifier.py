@@ -5,6 +5,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
+from trainer.models.backbones import Backbone
+
 
 class Prediction(NamedTuple):
     logits: Tensor
@@ -34,6 +36,9 @@ class Classifier(nn.Module):
 
     def forward(self, images: Tensor) -> Prediction:
         return self.decide(self.encode(images))
+
+    def first_backbone(self) -> Backbone:
+        return next(module for module in self.modules() if isinstance(module, Backbone))
 
     def contributions(self, code: Tensor, label: int) -> tuple[Tensor, Tensor | None]:
         """What each concept [K] gives to one image's logit for `label`, and the bias if they add up to the logit.

@@ -39,8 +39,11 @@ class ConceptEmbeddingModel(Classifier):
         self.head = nn.Linear(self.width, spec.classes)
 
     def encode(self, images: Tensor) -> Tensor:
+        return self.embeddings(self.backbone(images))
+
+    def embeddings(self, features: Tensor) -> Tensor:
         """[B, K, 2m]: each concept's positive embedding, then its negative one."""
-        return self.embed(self.backbone(images)).unflatten(1, (len(self.concept_names), -1))
+        return self.embed(features).unflatten(1, (len(self.concept_names), -1))
 
     def mix(self, code: Tensor, override: Tensor | None = None, mask: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """The concept embedding v [B, K * m] and the concept logits [B, K]."""

@@ -32,6 +32,10 @@ class Description(BaseModel):
     view: ViewSection
     """How an image becomes the model's input, at `spec.image_size`."""
     step: int
+    few_shot_images: list[int] = []
+    """Content hashes of the target images whose labels trained or chose the model."""
+    drop_few_shot_images: bool = True
+    """Whether scores leave those out. Published lists score them."""
     given_names: dict[str, str] = {}
     """The user's names for discovered concepts, by the model's own names."""
 

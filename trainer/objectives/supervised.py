@@ -5,8 +5,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from data_shards import Batch
-from trainer.engine.collectives import masked_mean
-from trainer.models.classifier import Classifier
+from trainer.engine.collectives import from_previous_row, masked_mean
+from trainer.models.concept_embedding import ConceptEmbeddingModel
 
 
 def labels_of(batch: Batch) -> Tensor:
@@ -47,16 +47,16 @@ def random_interventions(batch: Batch, probability: float, rows: int) -> tuple[T
     return F.pad(concepts.clamp(min=0), below), F.pad(chosen, below)
 
 
-def swap_loss(model: Classifier, other_code: Tensor, batch: Batch) -> Tensor:
-    """Gives unrelated images the batch's true concepts, and asks for the batch's classes.
+def swap_loss(model: ConceptEmbeddingModel, features: Tensor, batch: Batch) -> Tensor:
+    """Gives each image another image's true concepts, and asks for that image's class.
 
-    RandInt alone leaves the class free to leak through the embeddings: where the model is trained, its concepts are
-    already right, so replacing them teaches nothing. Here the embeddings say nothing of the class and only the
-    concepts can. The other images need no labels.
+    RandInt alone leaves the class free to leak through the embeddings: on the source the concepts are already
+    right, so replacing them teaches little. Here only the concepts can give the answer. The backbone gets no
+    gradient, since it would learn to forget the class.
     """
-    concepts = concepts_of(batch)
-    prediction = model.decide(other_code, concepts.clamp(min=0), concepts >= 0)
-    return class_loss(prediction.logits, labels_of(batch))
+    concepts = from_previous_row(concepts_of(batch))
+    prediction = model.decide(model.embeddings(features.detach()), concepts.clamp(min=0), concepts >= 0)
+    return class_loss(prediction.logits, from_previous_row(labels_of(batch)))
 
 
 def at_least_float32(values: Tensor) -> Tensor:
