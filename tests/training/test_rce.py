@@ -146,3 +146,11 @@ def test_dropout_and_a_rolling_bank_resume_exactly(task, tmp_path):
     assert run(task, tmp_path / "resumed", settings)["resumed_from_step"] == 3
     assert_same_state(tmp_path / "unbroken", tmp_path / "resumed")
     assert {"fidelity_same_class", "fidelity_different_class"} <= set(metrics_of(tmp_path / "resumed")["target"])
+
+
+def test_concepts_cannot_drift_together():
+    network = Rce(spec(), Settings(head_width=8)).double().model.concept_network
+    with torch.no_grad():
+        network[1][0].weight.add_(100)
+    concepts = network(torch.rand(8, 3, 16, 16, dtype=torch.float64))
+    assert concepts.mean(0).abs().max() < 1e-9 and concepts.square().mean().item() == pytest.approx(1, abs=1e-3)

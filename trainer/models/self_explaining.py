@@ -26,7 +26,12 @@ class RepresentativeConceptModel(Classifier):
         self.concept_names, self.dimension, self.mix = discovered_names(concepts), dimension, mix
         self.width = concepts * dimension
         backbone = build_backbone(spec)
-        self.concept_network = nn.Sequential(backbone, nn.Linear(backbone.width, self.width))  # F
+        # Grounding chases prototypes that move with F, and the fidelity loss rewards an offset that all images share.
+        # Unless the concepts are standardised, that offset can grow without bound.
+        standardised = nn.Sequential(
+            nn.Linear(backbone.width, self.width, bias=False), nn.BatchNorm1d(self.width, affine=False)
+        )
+        self.concept_network = nn.Sequential(backbone, standardised)  # F
         self.relevance_backbone = None if shared_backbone else build_backbone(spec)  # H, with the next
         self.relevance_head = nn.Linear(backbone.width, self.width)
         self.aggregator = nn.Sequential(cosine_neck(self.width, width), nn.Linear(width, spec.classes, bias=False))  # A
