@@ -7,8 +7,6 @@ rows:
   - name: Relaxed (tau 0.6)
     recipe: concept_uda/mnist_usps_cpu
     settings: {data.skew: 10, steps: 1000, eval_every: 1000}
-    seeds: [0, 1]
   - name: Uniform (tau ln 2)
     recipe: concept_uda/mnist_usps_cpu
     settings: {data.skew: 10, steps: 1000, eval_every: 1000, concept_uda.alignment: uniform}
-    seeds: [0, 1]

@@ -105,7 +105,8 @@ def shorten_timeout(seconds: int, other_groups: Sequence[Any]) -> None:
     if dist.is_initialized():
         dist.barrier()
         set_timeout = getattr(dist, "set_timeout", None) or dist.distributed_c10d._set_pg_timeout
-        for group in (dist.group.WORLD, *other_groups):
+        groups: list[Any] = [dist.group.WORLD, *other_groups]
+        for group in groups:
             set_timeout(timedelta(seconds=seconds), group)
             group.get_group_store().set_timeout(timedelta(seconds=seconds))  # nt_xent's ranks meet in the store
 

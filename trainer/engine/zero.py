@@ -104,7 +104,7 @@ class ZeroStepper(Stepper):
         return self.wrapped(work, self.device.type, AUTOCAST_TYPES[self.precision] if autocast else None)
 
     def weights(self, module: nn.Module) -> dict[str, Tensor]:
-        whole = {}
+        whole: dict[str, Tensor] = {}
         for name, tensor in module.state_dict(keep_vars=True).items():
             # One at a time, so that no device ever holds the whole model.
             with deepspeed.zero.GatheredParameters([tensor], enabled=hasattr(tensor, "ds_id")):
@@ -112,7 +112,7 @@ class ZeroStepper(Stepper):
         return whole
 
     def optimizer_state(self) -> OptimizerState:
-        tensors = {}
+        tensors: dict[str, Tensor] = {}
         for name, parameter in self.trained.items():
             for key in self.state_keys:
                 tensors |= self._on_first_rank({f"{name}/{key}": safe_get_full_optimizer_state(parameter, key)})
