@@ -1,7 +1,7 @@
 # CUB's 112 concepts on two CPU cores, with whichever of its images are present. There is no domain shift.
 method: concept_uda
 backbone: resnet18
-steps: 200
+steps: 120
 batch_size: 16
 data: {source: "cub:train", target: "cub:test", test: "cub:test", image_size: 96, skip_broken: true}
 optim: {lr: 0.002, backbone_lr_scale: 0.25, warmup_steps: 10}

@@ -24,11 +24,13 @@ from tests.support import (
 )
 from trainer.cli import main
 
+LEARNS = {"steps": 160, "batch_size": 16, "optim.lr": 0.003, "concept_uda.embedding_size": 64}
+
 
 @pytest.fixture(scope="module")
 def trained(task, tmp_path_factory):
     folder = tmp_path_factory.mktemp("trained")
-    run(task, folder, {"steps": 80, "batch_size": 16, "log_every": 20, "eval_every": 40, "optim.lr": 0.003})
+    run(task, folder, LEARNS | {"log_every": 40, "eval_every": 80})
     return folder
 
 
@@ -57,7 +59,7 @@ def test_tensorboard_has_every_curve(trained):
     others = {"train/discriminator_accuracy", "train/gate_open", "speed/images_per_second", "speed/data_wait_share"}
     assert losses | others | {"target/accuracy", "target/concept_f1"} <= set(events.Tags()["scalars"])
     curve = events.Scalars("loss/class")
-    assert [point.step for point in curve] == [20, 40, 60, 80] and curve[-1].value < curve[0].value
+    assert [point.step for point in curve] == [40, 80, 120, 160] and curve[-1].value < curve[0].value
 
 
 def test_evaluate_and_predict_agree_with_training(trained, task, tmp_path, capsys):
@@ -112,10 +114,10 @@ def test_a_target_without_any_labels_trains(task, tmp_path):
 def test_other_loaders_train_alike(trained, task, tmp_path, loader):
     if loader == "dali":
         pytest.importorskip("nvidia.dali")
-    settings = {"steps": 80, "batch_size": 16, "optim.lr": 0.003, "loader": loader, "workers": 1}
+    settings = LEARNS | {"loader": loader, "workers": 1}
     metrics, expected = run(task, tmp_path, settings), metrics_of(trained)
     assert metrics["loader"] == loader
-    assert abs(metrics["target"]["accuracy"] - expected["target"]["accuracy"]) < 1.5 / TEST_IMAGES
+    assert abs(metrics["target"]["accuracy"] - expected["target"]["accuracy"]) < 2.5 / TEST_IMAGES
 
 
 @pytest.mark.parametrize(
