@@ -6,7 +6,9 @@ columns:
 rows:
   - name: Relaxed (tau 0.6)
     recipe: concept_uda/mnist_usps_cpu
+    seeds: [0, 1, 2]
     settings: {data.skew: 10, steps: 1000, eval_every: 1000}
   - name: Uniform (tau ln 2)
     recipe: concept_uda/mnist_usps_cpu
+    seeds: [0, 1, 2]
     settings: {data.skew: 10, steps: 1000, eval_every: 1000, concept_uda.alignment: uniform}
