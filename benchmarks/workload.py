@@ -1,6 +1,5 @@
 """Stand-in images of any size and count, and the real training step on them. Speed does not depend on content."""
 
-import functools
 import os
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -17,7 +16,7 @@ from trainer.engine.launch import Launch
 from trainer.engine.run import build_method, prepare_stepper
 from trainer.engine.splits import open_splits
 from trainer.engine.stepper import Stepper
-from trainer.methods.base import Batches, Step
+from trainer.methods.base import Batches
 from trainer.recipes import load_config
 
 
@@ -47,8 +46,7 @@ class Trainer:
     index: int = 0
 
     def step(self) -> None:
-        step = Step(self.index, self.feed.config.steps, functools.partial(self.feed.global_labels, self.index))
-        self.stepper.step(next(self.batches), step)
+        self.stepper.step(next(self.batches), self.feed.step(self.index, self.stepper.method))
         self.index += 1
 
 

@@ -29,7 +29,7 @@ def measure(folder: Path) -> None:
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     settings = json.loads((folder / "settings.json").read_text())
     settings |= {"backbone": "vit_base_patch16_224", "data.image_size": 32, "optim.name": "adamw", "loader": "memory"}
-    trainer = make_trainer("demo", settings, device)
+    trainer = make_trainer("concept_uda/demo", settings, device)
     for _ in range(3):
         trainer.step()
     gc.collect()

@@ -10,7 +10,8 @@ MAX_VIEW_SIZE = 4096
 class View:
     """How an image becomes a square of pixels. The defaults are the evaluation view, with no randomness.
 
-    The steps run in this order: crop and resize, flip, warp, colour jitter, greyscale, blur.
+    The steps run in this order: crop and resize, flip, warp, colour jitter, greyscale, blur, random convolution,
+    noise, erasing.
     """
 
     size: int = 224
@@ -51,6 +52,12 @@ class View:
     """Probability of a Gaussian blur."""
     blur_sigma: tuple[float, float] = (0.1, 2.0)
     """Range of the blur's standard deviation, in pixels of the result."""
+    convolve: float = 0.0
+    """Probability of a random convolution, which keeps shapes and redraws colour, polarity and texture."""
+    noise: float = 0.0
+    """Probability of smooth noise at three scales, up to about as strong as the image's own contrast."""
+    erase: float = 0.0
+    """Largest side of a square of the mean colour that hides a random part, as a share of the side."""
 
     def __post_init__(self) -> None:
         if not isinstance(self.size, int) or not 1 <= self.size <= MAX_VIEW_SIZE:
@@ -86,7 +93,7 @@ class View:
 
 
 _HIGHEST = {
-    **dict.fromkeys(("flip", "translate", "jitter", "greyscale", "blur"), 1),
+    **dict.fromkeys(("flip", "translate", "jitter", "greyscale", "blur", "convolve", "noise", "erase"), 1),
     **dict.fromkeys(("brightness", "contrast", "saturation"), 10),
     "rotate": 180,
     "zoom": 0.9,

@@ -52,6 +52,8 @@ class Data(Section):
     """Share of the source held out for validation."""
     skew: Annotated[float, Field(ge=1)] = 1.0
     """For experiments: thin the target and test sets so that the first class is this many times the last."""
+    absent_classes: list[str] = Field(default_factory=list)
+    """For experiments: leave these classes out of the target and test sets."""
     split_seed: NonNegativeInt = 0
     """Seed of the few-shot, validation and development draws."""
     skip_broken: bool = False
@@ -143,7 +145,7 @@ class Config(Section):
     method: str = "concept_uda"
     """What to train; each method's own settings are listed below."""
     backbone: str = "auto"
-    """small, lenet, a timm name or a transformers name; auto is small up to 32 pixels and resnet18 above."""
+    """small, compact, lenet, a timm or a transformers name; auto is built in up to 32 pixels and resnet18 above."""
     steps: PositiveInt = 2000
     """Optimiser steps. Raising it continues a finished run."""
     batch_size: PositiveInt = 32

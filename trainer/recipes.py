@@ -37,10 +37,11 @@ def load_config(arguments: Sequence[str]) -> Config:
         file = _find_recipe(flags.pop("config"), Path())
         name = file.relative_to(RECIPES).with_suffix("").as_posix() if file.is_relative_to(RECIPES) else file.stem
     elif "data.source" in flags:
-        file, name = RECIPES / "common" / "own_data.yaml", flags.get("method", "")
+        name = flags.get("method", "")
+        file = RECIPES / "common" / ("own_data_unified.yaml" if name == "unified" else "own_data.yaml")
     else:
         file, name = RECIPES / "demo.yaml", "demo"
-    values = _read_recipe(file) | {key: _flag_value(key, text) for key, text in flags.items()}
+    values = _read_recipe(file, flags) | {key: _flag_value(key, text) for key, text in flags.items()}
     values.setdefault("run_dir", f"runs/{name or values['method']}")
     return build_config(values)
 
@@ -144,8 +145,16 @@ def _find_recipe(name: str, beside: Path) -> Path:
     )
 
 
-def _read_recipe(file: Path, children: tuple[Path, ...] = ()) -> dict[str, Any]:
-    """A recipe's flat settings, over those of the recipes that it `extends`."""
+def _means_another_method(overrides: Mapping[str, Any]) -> bool:
+    if "method" in overrides:
+        return overrides["method"] != "unified"
+    return any(key.startswith("concept_uda.") for key in overrides)
+
+
+def _read_recipe(file: Path, overrides: Mapping[str, Any], children: tuple[Path, ...] = ()) -> dict[str, Any]:
+    """A recipe's flat settings, over those of the recipes that it `extends`. `overrides` will be laid over them."""
+    if file == RECIPES / "demo.yaml" and _means_another_method(overrides):
+        file = RECIPES / "concept_uda" / "demo.yaml"  # the demo's own views and network suit unified alone
     if file.resolve() in children:
         raise InputError(f"{file} extends itself. Remove the loop from its `extends` lines.")
     try:
@@ -155,10 +164,11 @@ def _read_recipe(file: Path, children: tuple[Path, ...] = ()) -> dict[str, Any]:
     if not isinstance(values, dict):
         raise InputError(f"{file} must hold `key: value` lines.")
     parents = values.pop("extends", [])
+    own, lineage = flatten(values), (*children, file.resolve())
     inherited: dict[str, Any] = {}
     for parent in parents if isinstance(parents, list) else [parents]:
-        inherited |= _read_recipe(_find_recipe(str(parent), file.parent), (*children, file.resolve()))
-    return inherited | flatten(values)
+        inherited |= _read_recipe(_find_recipe(str(parent), file.parent), {**own, **overrides}, lineage)
+    return inherited | own
 
 
 def _all_fields() -> dict[str, Any]:

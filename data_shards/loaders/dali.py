@@ -1,4 +1,4 @@
-"""The DALI loader: decoding and every step of the views in one graph, on a GPU or on the CPU."""
+"""The DALI loader: decoding and the views up to the blur in one graph, on a GPU or on the CPU."""
 
 from collections.abc import Generator
 from contextlib import ExitStack, closing
@@ -10,6 +10,7 @@ from nvidia.dali import Pipeline, fn, math, types
 from torch import Tensor
 
 from data_shards.loaders.dali_feed import Feed, parameters
+from data_shards.loaders.render import finish
 from data_shards.loaders.schedule import BatchPlan, Schedule
 from data_shards.loaders.workers import cores_per_rank, default_workers
 from data_shards.processes import job_signals_held, map_in_threads
@@ -43,7 +44,8 @@ def load_views(
                     _name_the_bad_image(schedule, name, number)
                     raise
                 # DLPack hands over the memory without a copy, and orders it on torch's current stream.
-                views = [torch.from_dlpack(output.as_tensor()).permute(0, 3, 1, 2).to(device) for output in outputs]
+                drawn = (torch.from_dlpack(output.as_tensor()).to(device) for output in outputs)
+                views = map(finish, drawn, plan.views.values())
                 step[name] = plan, dict(zip(plan.views, views, strict=True))
             yield step
 

@@ -5,6 +5,7 @@ Branches read the plan, which is on the host, so nothing waits for the device. A
 concern passes through it unchanged to the last bit.
 """
 
+import itertools
 import math
 
 import numpy as np
@@ -39,9 +40,18 @@ def render(crops: Tensor, plan: ViewPlan, device: torch.device, at_once: int | N
     for start in range(0, count, at_once):
         rows = slice(start, start + at_once)
         pixels = result[rows].copy_(_flip(crops[rows], plan, rows)).div_(255)
-        for step in (_warp, _recolour, _blur):
+        for step in (_warp, _recolour, _blur, _convolve, _add_noise, _erase):
             step(pixels, plan, rows)
     return result.permute(0, 3, 1, 2)
+
+
+def finish(pixels: Tensor, plan: ViewPlan) -> Tensor:
+    """The steps after the blur, for float32 [B, S, S, 3] pixels that DALI has taken that far."""
+    if plan.view.convolve or plan.view.noise or plan.view.erase:
+        pixels = pixels.clone()  # DALI's own buffer may serve another view too
+        for step in (_convolve, _add_noise, _erase):
+            step(pixels, plan, slice(None))
+    return pixels.permute(0, 3, 1, 2)
 
 
 def _flip(crops: Tensor, plan: ViewPlan, rows: slice) -> Tensor:
@@ -123,3 +133,40 @@ def _gaussian_taps(sigma: np.ndarray) -> np.ndarray:
     offsets = np.arange(-radius, radius + 1)[:, None]
     taps = np.exp(-0.5 * (offsets / sigma) ** 2) * (np.abs(offsets) <= np.ceil(3 * sigma))
     return (taps / taps.sum(axis=0)).astype(np.float32)
+
+
+def _convolve(pixels: Tensor, plan: ViewPlan, rows: slice) -> None:
+    """Each channel of the result has the mean 0.5 and the spread 0.25, before it is cut to 0..1."""
+    if plan.kernels is None or not (chosen := np.flatnonzero(plan.kernels[rows].any(axis=(1, 2, 3, 4)))).size:
+        return
+    size, which = plan.view.size, to_device(chosen, pixels.device)
+    kernels = to_device(plan.kernels[rows][chosen], pixels.device)[..., None, None]
+    padded = functional.pad(pixels.index_select(0, which).permute(0, 3, 1, 2).contiguous(), (1,) * 4, "replicate")
+    result = padded.new_zeros(len(chosen), 3, size, size)
+    for channel, down, across in itertools.product(range(3), repeat=3):
+        shifted = padded[:, channel, None, down : down + size, across : across + size]
+        result.addcmul_(shifted, kernels[:, :, channel, down, across])
+    result -= result.mean((2, 3), keepdim=True)
+    result *= (result.square().mean((2, 3), keepdim=True) + 1e-4).rsqrt() / 4
+    pixels.index_copy_(0, which, result.add_(0.5).clamp_(0, 1).permute(0, 2, 3, 1))
+
+
+def _add_noise(pixels: Tensor, plan: ViewPlan, rows: slice) -> None:
+    if plan.noise is None or not (chosen := np.flatnonzero(plan.noise[0][rows].any(axis=(1, 2, 3)))).size:
+        return
+    which = to_device(chosen, pixels.device)
+    planes = pixels.index_select(0, which).permute(0, 3, 1, 2).contiguous()
+    spread = (planes - planes.mean((2, 3), keepdim=True)).square().mean((2, 3), keepdim=True).sqrt()
+    for grid in plan.noise:
+        cells = to_device(grid[rows][chosen], pixels.device)
+        planes.addcmul_(functional.interpolate(cells, plan.view.size, mode="bilinear"), spread)
+    pixels.index_copy_(0, which, planes.clamp_(0, 1).permute(0, 2, 3, 1))
+
+
+def _erase(pixels: Tensor, plan: ViewPlan, rows: slice) -> None:
+    if plan.erased is None:
+        return
+    places, edges = np.arange(plan.view.size), plan.erased[rows]
+    across, down = to_device((edges[..., :1] <= places) & (places < edges[..., 1:]), pixels.device).unbind(1)
+    colour = pixels.flatten(2).mean(1).unflatten(1, (-1, 3)).mean(1)
+    pixels.copy_(torch.where((down[:, :, None] & across[:, None, :])[..., None], colour[:, None, None], pixels))

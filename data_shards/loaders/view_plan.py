@@ -11,6 +11,7 @@ LUMA = np.array([0.299, 0.587, 0.114])
 _TO_YIQ = np.array([LUMA, [0.5959, -0.2746, -0.3213], [0.2115, -0.5227, 0.3112]])
 _FROM_YIQ = np.linalg.inv(_TO_YIQ)
 _CROP_ATTEMPTS = 10
+_NOISE_GRIDS = (4, 8, 16)
 
 
 @dataclass(frozen=True)
@@ -39,6 +40,12 @@ class ViewPlan:
     colour: Colour | None
     sigma: np.ndarray | None
     """float32 [B]: the blur's standard deviation, or 0."""
+    kernels: np.ndarray | None = None
+    """float32 [B, 3 out, 3 in, 3, 3]: the random convolution, or zeros."""
+    noise: list[np.ndarray] | None = None
+    """For each scale, float32 [B, 3, cells, cells] in units of the image's spread, or zeros."""
+    erased: np.ndarray | None = None
+    """int64 [B, 2, 2]: where the hidden square starts and ends, across and then down, in pixels of the result."""
 
 
 def plan_view(view: View, sizes: np.ndarray, draws: Draws) -> ViewPlan:
@@ -53,6 +60,9 @@ def plan_view(view: View, sizes: np.ndarray, draws: Draws) -> ViewPlan:
         _warps(view, draws) if view.warps else None,
         _colours(view, draws) if view.jitter or view.greyscale else None,
         sigma,
+        _kernels(view, draws) if view.convolve else None,
+        _noise(view, draws) if view.noise else None,
+        _erased_squares(view, draws) if view.erase else None,
     )
 
 
@@ -112,3 +122,28 @@ def _colours(view: View, draws: Draws) -> Colour:
     matrix[~active] = np.eye(3)  # exactly, so that an image's pixels do not depend on its neighbours in the batch
     parts = factor("brightness", view.brightness), matrix.transpose(0, 2, 1), 1 - contrast
     return Colour(active, *(np.ascontiguousarray(part, np.float32) for part in parts))
+
+
+def _kernels(view: View, draws: Draws) -> np.ndarray:
+    """Half of them have only the middle tap, and so change nothing but the colours."""
+    kernels = (2 * draws.uniform("kernel", 81) - 1).reshape(-1, 3, 3, 3, 3)
+    kernels[draws.chance("pointwise", 0.5)] *= np.outer([0, 1, 0], [0, 1, 0])
+    kernels[~draws.chance("convolve", view.convolve)] = 0
+    return kernels.astype(np.float32)
+
+
+def _noise(view: View, draws: Draws) -> list[np.ndarray]:
+    strength = draws.between("noise strength", 0, 2) * draws.chance("noise", view.noise)
+    grids = []
+    for cells in _NOISE_GRIDS:
+        own = draws.within("noise", str(cells))
+        colour = (strength * own.between("weight", 0, 1))[:, None] * (0.5 + own.uniform("colour", 3))
+        field = 2 * own.uniform("field", cells**2) - 1
+        grids.append((colour[:, :, None] * field[:, None]).reshape(-1, 3, cells, cells).astype(np.float32))
+    return grids
+
+
+def _erased_squares(view: View, draws: Draws) -> np.ndarray:
+    side = np.rint(draws.between("erased side", 0, view.erase * view.size))[:, None]
+    start = np.floor(draws.uniform("erased corner", 2) * (view.size - side + 1))
+    return np.stack([start, start + side], axis=2).astype(np.int64)

@@ -1,17 +1,22 @@
 """Joins what a method asks for with the data that the user gave."""
 
+import functools
 import logging
-from collections.abc import Generator, Mapping
+from collections.abc import Callable, Generator, Mapping
 
 import numpy as np
+import torch
+from torch import Tensor, nn
 
-from data_shards import Batch, ImageSet, Stream, View, choose_loader, train_batches
+from data_shards import Batch, ImageSet, Stream, View, choose_loader, eval_batches, train_batches
 from data_shards.order import rows_at, step_positions
-from trainer.config import Config
+from trainer.config import Config, ViewSection
+from trainer.engine.batch_norm import share_statistics
+from trainer.engine.collectives import gather_rows
 from trainer.engine.launch import Launch
 from trainer.engine.splits import Splits
 from trainer.errors import InputError
-from trainer.methods.base import Need, StreamName
+from trainer.methods.base import Need, Step, StreamName
 
 _log = logging.getLogger(__name__)
 _MISSING = {
@@ -40,6 +45,8 @@ class Feed:
         if splits.target is not None and self.streams.keys() == {"source"}:
             hint = " Give it a few labelled ones with --data.shots or --data.labelled." if "labelled" in needs else ""
             _log.warning("%s will not adapt: it learns nothing from unlabelled target images.%s", config.method, hint)
+        if any("strong" in need.views for need in needs.values()) and config.views.strong == ViewSection():
+            _log.warning("%s learns from strongly augmented views, and views.strong augments nothing.", config.method)
         self.loader = choose_loader(config.loader, available.values(), self.size, launch.device)
 
     def _view(self, stream: str, name: str) -> View:
@@ -72,3 +79,32 @@ class Feed:
         images = self.streams[stream].images
         positions = step_positions(step, self.config.batch_size)
         return images.labels[rows_at(positions, len(images), self.config.seed, stream)]
+
+    def step(self, index: int, method: nn.Module) -> Step:
+        """What `method` may know of a step and ask of the data."""
+        labels, sweep = functools.partial(self.global_labels, index), functools.partial(self._sweep, method)
+        return Step(index, self.config.steps, labels, sweep)
+
+    def _sweep(
+        self, method: nn.Module, stream: str, read: Callable[[Tensor], Tensor], rows: np.ndarray | None = None
+    ) -> Tensor:
+        images, config, launch = self.streams[stream].images, self.config, self.launch
+        batches = eval_batches(
+            images if rows is None else images.subset(rows),
+            self.eval_view,
+            config.eval_batch_size,
+            loader=self.loader,
+            rank=launch.rank,
+            world_size=launch.world_size,
+            device=launch.device,
+            workers=config.workers,
+        )
+        share_statistics(method)
+        method.eval()
+        places, values = [], []
+        for batch in batches:
+            places.append(gather_rows(torch.where(batch.valid, batch.index, -1)))
+            values.append(gather_rows(read(batch.views["eval"]).float()))
+        method.train()
+        ordered = torch.cat(places).sort()
+        return torch.cat(values)[ordered.indices[ordered.values >= 0]]

@@ -1,7 +1,6 @@
 """The one training loop."""
 
 import contextlib
-import functools
 import time
 from collections.abc import Iterator
 from typing import Any
@@ -20,7 +19,7 @@ from trainer.engine.stopping import StopRequests
 from trainer.engine.tally import NonFiniteLoss, Tally
 from trainer.errors import TrainingError
 from trainer.evaluation.selection import Selection
-from trainer.methods.base import Batches, Step
+from trainer.methods.base import Batches
 
 
 class Loop:
@@ -38,6 +37,7 @@ class Loop:
         self.selection, self.checkpoints, self.notes = selection, checkpoints, notes
         self.step = step
         self._tally = Tally()
+        self._names: list[str] = []
 
     @property
     def finished(self) -> bool:
@@ -69,8 +69,11 @@ class Loop:
         batch = next(batches)
         waited = time.perf_counter() - began
         self._seed_dropout()
-        step = Step(self.step, self.config.steps, functools.partial(self.feed.global_labels, self.step))
-        self._tally.add(self.stepper.step(batch, step))
+        values = self.stepper.step(batch, self.feed.step(self.step, self.stepper.method))
+        if self.stepper.value_names != self._names:  # a new phase has other losses
+            self._log()
+            self._names = self.stepper.value_names
+        self._tally.add(values)
         self.step += 1
         self._throughput.count_step(waited)
         if self._monitor:
@@ -100,11 +103,11 @@ class Loop:
 
     def _log(self) -> None:
         try:
-            values = self._tally.read(self.stepper.value_names, self.step)
+            values = self._tally.read(self._names, self.step)
         except NonFiniteLoss as error:
             raise TrainingError(f"{error} {self.checkpoints.advice()}") from None
         self.checkpoints.raise_if_failed()
-        if self._monitor:
+        if self._monitor and values:
             values["train/learning_rate"] = learning_rate(self.config.optim, self.step - 1, self.config.steps)
             self._monitor.log_training(self.step, values, self._throughput.window())
 

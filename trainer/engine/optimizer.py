@@ -24,6 +24,7 @@ def build_optimizer(method: Method, settings: Optim) -> torch.optim.Optimizer:
         if parameter.requires_grad:
             by_scale[scales[parameter]].append(parameter)
     groups = [{"params": parameters, "lr_scale": scale} for scale, parameters in by_scale.items()]
+    groups = groups or [{"params": [], "lr_scale": 1.0}]  # a method may have nothing to train
     shared: dict[str, Any] = {"lr": settings.lr, "weight_decay": settings.weight_decay, "fused": True}
     if settings.name == "sgd":
         return torch.optim.SGD(groups, momentum=settings.momentum, nesterov=True, **shared)

@@ -13,6 +13,7 @@ from accelerate import Accelerator
 import concept_kernels
 from trainer.config import Config
 from trainer.engine import batch_norm, run_folder
+from trainer.engine.allocator import keep_freed_memory
 from trainer.engine.checkpoints import Checkpoint, Checkpoints, read_checkpoint
 from trainer.engine.collectives import from_first_rank, gather_rows
 from trainer.engine.feed import Feed
@@ -21,6 +22,7 @@ from trainer.engine.loop import Loop
 from trainer.engine.results import write_results
 from trainer.engine.splits import Splits, check_paths, open_splits, resolve_auto
 from trainer.engine.stepper import Stepper
+from trainer.engine.updates import UpdatesStepper, has_own_updates
 from trainer.errors import InputError
 from trainer.evaluation.selection import Selection
 from trainer.methods import method_class, settings_class
@@ -49,6 +51,8 @@ def train(config: Config) -> Outcome:
         if launch.rank == 0:
             run_folder.check_same_experiment(config)
         method = build_method(config, splits)
+        if launch.deepspeed:
+            _check_zero(config, method)
         feed = Feed(config, splits, method.streams(), launch)
         native = concept_kernels.backend(launch.device) == "native"
         with explaining_lost_ranks(config):
@@ -81,6 +85,8 @@ def prepare_stepper(
     """Put the method on its device and under its engine. Also returns what the method reports of its data."""
     if launch.device.type == "cuda":
         torch.backends.cudnn.benchmark = True
+    elif launch.world_size == 1:  # several CPU ranks have to share their machine's memory
+        keep_freed_memory()
     batch_norm.apply_policy(method, config.network.batch_norm, launch.device)
     if config.batch_size == launch.world_size * config.accumulate and batch_norm.local_layers(method):
         raise InputError("batch_size leaves one image per rank, too few for batch norm. Raise it, or freeze the norm.")
@@ -88,7 +94,7 @@ def prepare_stepper(
     method_facts = method.setup(feed.images, feed.eval_view, config.seed)
     if resumed:
         method.load_state_dict(resumed.weights)
-    stepper = _stepper_class(launch)(accelerator, method.train(), config, launch.precision)
+    stepper = _stepper_class(launch, method)(accelerator, method.train(), config, launch.precision)
     stepper.restore(resumed.optimizer if resumed else None)
     return stepper, method_facts
 
@@ -134,9 +140,17 @@ def _train(
     return Outcome(0, write_results(loop, splits, facts))
 
 
-def _stepper_class(launch: Launch) -> type[Stepper]:
+def _check_zero(config: Config, method: Method) -> None:
+    reason = method.no_zero
+    if reason is None and has_own_updates(method):
+        reason = "chooses the gradients and parameters of each update itself, and DeepSpeed updates all from one loss"
+    if reason:
+        raise InputError(f"{config.method} cannot run under ZeRO: it {reason}. Use DDP, as in launch/multi_gpu.yaml.")
+
+
+def _stepper_class(launch: Launch, method: Method) -> type[Stepper]:
     if not launch.deepspeed:
-        return Stepper
+        return UpdatesStepper if has_own_updates(method) else Stepper
     from trainer.engine.zero import ZeroStepper
 
     return ZeroStepper

@@ -10,7 +10,8 @@ import numpy as np
 
 from data_shards import DataError, ImageSet, UnmatchedTableError, check_spec, open_images
 from trainer.config import Config, Data
-from trainer.errors import InputError
+from trainer.errors import InputError, nearest
+from trainer.methods import method_class
 
 _log = logging.getLogger(__name__)
 _SETTINGS = ("source", "target", "labelled", "validation", "test")
@@ -63,8 +64,7 @@ def open_splits(data: Data, needs_concept_labels: bool) -> Splits:
     if needs_concept_labels and not (source.concepts >= 0).any():
         raise InputError(
             f"data.source: {data.source} has no concept labels, and this method learns from them. "
-            "Give a table with --data.concepts, or use --method rce --data.shots 3, which finds its own concepts "
-            "and adapts with a few labelled target images."
+            "Give a table with --data.concepts, or use --method unified, which finds its own concepts."
         )
     extra = [name for name in data.extra_classes if name not in source.class_names]
     source = source.aligned_to((*source.class_names, *extra), source.concept_names)
@@ -101,7 +101,7 @@ def resolve_auto(config: Config, source: ImageSet) -> Config:
         side = np.median(source.sizes.min(1))
         config.data.image_size = 32 if side <= 64 else min(224, int(side) // 32 * 32)
     if config.backbone == "auto":
-        config.backbone = "small" if config.data.image_size <= 32 else "resnet18"
+        config.backbone = method_class(config.method).auto_backbones[config.data.image_size > 32]
     return config
 
 
@@ -139,9 +139,22 @@ def _open_like(source: ImageSet, data: Data, setting: str) -> ImageSet | None:
     if setting != "target" or data.development:
         images = _with_table(images, data, setting)
     images = images.aligned_to(source.class_names, source.concept_names)
+    if data.absent_classes and setting in ("target", "test"):
+        images = _without_absent_classes(_with_labels(images, setting), data)
     if data.skew > 1 and setting in ("target", "test"):
         images = _skewed(_with_labels(images, setting), data)
     return images if setting == "target" else _with_labels(images, setting)
+
+
+def _without_absent_classes(images: ImageSet, data: Data) -> ImageSet:
+    names = images.class_names
+    for name in data.absent_classes:
+        if name not in names:
+            raise InputError(f"data.absent_classes: the source has no class {name!r}.{nearest(name, names)}")
+    kept = np.flatnonzero(~np.isin(images.labels, [names.index(name) for name in data.absent_classes]))
+    if not len(kept):
+        raise InputError("data.absent_classes leaves no image. Name fewer classes.")
+    return images.subset(kept)
 
 
 def _skewed(images: ImageSet, data: Data) -> ImageSet:

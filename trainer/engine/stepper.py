@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from trainer.config import Config
 from trainer.engine.optimizer import build_optimizer, learning_rate, state_keys
 from trainer.errors import InputError
-from trainer.methods.base import Batches, Method, Step
+from trainer.methods.base import Average, Batches, Losses, Method, Step
 
 _T = TypeVar("_T")
 AUTOCAST_TYPES = {"fp32": None, "bf16": torch.bfloat16, "fp16": torch.float16}
@@ -30,6 +30,12 @@ class OptimizerState:
     """Updates so far; fewer than the steps if float16 overflowed."""
     loss_scale: float = FIRST_LOSS_SCALE
     steps_at_loss_scale: int = 0
+
+
+def named_values(losses: Losses, total: Tensor) -> dict[str, Tensor]:
+    """What is logged of a step, under TensorBoard's names."""
+    named = {f"loss/{name}": term for name, term in losses.terms.items()} | {"loss/total": total}
+    return named | {f"train/{name}": value for name, value in losses.statistics.items()}
 
 
 class _Gateway(nn.Module):
@@ -57,6 +63,12 @@ class Stepper:
     def _prepare(self) -> None:
         self.method.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
         self.optimizer = build_optimizer(self.method, self.config.optim)
+        self.scaler = torch.amp.GradScaler(
+            self.device.type, FIRST_LOSS_SCALE, growth_interval=LOSS_SCALE_INTERVAL, enabled=self.precision == "fp16"
+        )
+        self._join_ranks()
+
+    def _join_ranks(self) -> None:
         # Buffers are either equal on all ranks by construction or shared when they are needed.
         self.accelerator.ddp_handler = DistributedDataParallelKwargs(
             broadcast_buffers=False, gradient_as_bucket_view=True
@@ -65,9 +77,6 @@ class Stepper:
         self.name = "ddp" if isinstance(self.wrapped, nn.parallel.DistributedDataParallel) else "single"
         if self.name == "single" and self.accelerator.num_processes > 1:
             raise InputError("Accelerate started several ranks but did not join them in DDP. Use a file from launch/.")
-        self.scaler = torch.amp.GradScaler(
-            self.device.type, FIRST_LOSS_SCALE, growth_interval=LOSS_SCALE_INTERVAL, enabled=self.precision == "fp16"
-        )
 
     def process_groups(self) -> list[Any]:
         """The groups that the engine has made for itself."""
@@ -82,21 +91,28 @@ class Stepper:
             self.without_gradients(lambda: self.method.before_step(step), autocast=True)
         parts = self.config.accumulate
         chunks = {name: batch.chunk(parts) if parts > 1 else [batch] for name, batch in batches.items()}
+        values = self._learn([{name: chunk[part] for name, chunk in chunks.items()} for part in range(parts)], step)
+        with torch.no_grad():
+            for average in self.method.averages(step):
+                self._follow(average)
+            self.method.after_step(step)
+        return values
+
+    def _learn(self, micro_batches: list[Batches], step: Step) -> Tensor:
         values = []
-        for part in range(parts):
-            with self._accumulating(last=part == parts - 1):
-                loss, measured = self._forward({name: chunk[part] for name, chunk in chunks.items()}, step)
+        for batches in micro_batches:
+            with self._accumulating(last=batches is micro_batches[-1]):
+                loss, measured = self._forward(batches, step)
                 self._backward(loss)
             values.append(measured)
         self._update()
-        return torch.stack(values).mean(0) if parts > 1 else values[0]
+        return torch.stack(values).mean(0) if len(values) > 1 else values[0]
 
     def _forward(self, batches: Batches, step: Step) -> tuple[Tensor, Tensor]:
         def work() -> tuple[Tensor, Tensor]:
             losses = self.method(batches, step)
             total = losses.total()
-            named = {f"loss/{name}": term for name, term in losses.terms.items()} | {"loss/total": total}
-            named |= {f"train/{name}": value for name, value in losses.statistics.items()}
+            named = named_values(losses, total)
             self.value_names = list(named)
             return total, torch.stack([value.detach().float() for value in named.values()])
 
@@ -117,6 +133,15 @@ class Stepper:
         self.scaler.step(self.optimizer)
         self.scaler.update()
         self.optimizer.zero_grad()
+
+    def _follow(self, average: Average) -> None:
+        pairs = zip(average.average.parameters(), average.trained.parameters(), strict=True)
+        moving = [(self._own_part(slow), self._own_part(fast)) for slow, fast in pairs if fast.requires_grad]
+        torch._foreach_lerp_([slow for slow, _ in moving], [fast for _, fast in moving], average.rate)
+
+    def _own_part(self, parameter: nn.Parameter) -> Tensor:
+        """What this rank stores of a parameter."""
+        return parameter
 
     @torch.no_grad()
     def without_gradients(self, work: Callable[[], _T], autocast: bool = False) -> _T:
@@ -168,4 +193,4 @@ class Stepper:
 
     def _updates(self) -> int:
         """Only Adam counts them."""
-        return int(next(iter(self.optimizer.state.values())).get("step", 0))
+        return int(next(iter(self.optimizer.state.values()), {}).get("step", 0))

@@ -97,6 +97,14 @@ class ZeroStepper(Stepper):
         else:
             self.steps_at_loss_scale += 1
 
+    def _own_part(self, parameter: Any) -> Tensor:
+        if self.stage < 3:
+            return parameter
+        if not parameter.requires_grad:
+            # Small parameters stay gathered between steps, and that copy is about to be out of date.
+            parameter.partition()
+        return parameter.ds_tensor
+
     @torch.no_grad()
     def without_gradients(self, work: Callable[[], _T], autocast: bool = False) -> _T:
         if self.stage < 3:

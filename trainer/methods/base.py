@@ -1,8 +1,8 @@
 """What a method is: a module that turns a batch into named losses."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, Protocol
 
 import numpy as np
 from torch import Tensor, nn
@@ -27,16 +27,36 @@ class Need:
     """The method also runs when the user has no such images."""
 
 
+class Sweep(Protocol):
+    def __call__(self, stream: str, read: Callable[[Tensor], Tensor], rows: np.ndarray | None = None) -> Tensor:
+        """A pass over a stream's images, or these `rows` of them, in the evaluation view and evaluation mode.
+
+        `read` turns pixels [B, 3, S, S] into [B, D]. The ranks share the work, and each gets every row, in order.
+        """
+
+
+def _no_sweep(stream: str, read: Callable[[Tensor], Tensor], rows: np.ndarray | None = None) -> Tensor:
+    raise RuntimeError("Step.sweep is offered in before_step only.")
+
+
 @dataclass(frozen=True)
 class Step:
     index: int
     total: int
     global_labels: Callable[[str], np.ndarray]
     """The labels of a stream's whole batch, over all ranks, without a wait for the device."""
+    sweep: Sweep = _no_sweep
 
     @property
     def progress(self) -> float:
         return self.index / self.total
+
+    def epoch(self, epochs: int) -> int:
+        """Which of this many equal parts of the run the step lies in."""
+        return self.index * epochs // self.total
+
+    def begins_epoch(self, epochs: int) -> bool:
+        return self.epoch(epochs) != (self.index - 1) * epochs // self.total
 
 
 class Losses(NamedTuple):
@@ -54,6 +74,28 @@ class Losses(NamedTuple):
         return sum(rest, first)
 
 
+Gradients = dict[nn.Parameter, Tensor]
+
+
+class Update(NamedTuple):
+    """One of a step's optimiser updates. Parameters outside `trains` stay as they are, momentum included."""
+
+    losses: Callable[[Batches, Step], Losses]
+    trains: Iterable[nn.Parameter]
+    apart: str | None = None
+    """A term whose gradient is taken apart from that of the others."""
+    weigh: Callable[[Gradients, Gradients], tuple[Tensor, Tensor]] | None = None
+    """Given those two gradients over the global batch, that term's first, returns their weights."""
+
+
+class Average(NamedTuple):
+    """After each step, the parameters of `average` move towards those of `trained` by the share `rate`."""
+
+    average: nn.Module
+    trained: nn.Module
+    rate: float
+
+
 class Method(nn.Module):
     """Subclass this in a file of `trainer/methods`, beside a `Settings` class.
 
@@ -62,6 +104,10 @@ class Method(nn.Module):
     """
 
     needs_concept_labels = False
+    auto_backbones = ("small", "resnet18")
+    """What `backbone: auto` means up to 32 pixels, and above."""
+    no_zero: str | None = None
+    """Why the method cannot run under ZeRO, as the end of a sentence that begins with "it"."""
 
     def __init__(self, spec: ModelSpec, settings: Any) -> None:
         super().__init__()
@@ -79,12 +125,23 @@ class Method(nn.Module):
     def forward(self, batches: Batches, step: Step) -> Losses:
         raise NotImplementedError
 
+    def updates(self, step: Step) -> list[Update] | None:
+        """For phases, turns or separate gradients. None, in every step or in none, is one update on `forward`."""
+        return None
+
     def setup(self, images: Mapping[str, ImageSet], view: View, seed: int) -> dict[str, Any]:
         """Look at the streams' whole sets once, on the training device. What it returns goes into metrics.json."""
         return {}
 
     def before_step(self, step: Step) -> None:
         """Work without gradients that a whole step shares, such as refreshing prototypes."""
+
+    def after_step(self, step: Step) -> None:
+        """Work without gradients after the update, such as folding the step's sums into running means."""
+
+    def averages(self, step: Step) -> list[Average]:
+        """The engine keeps them, since under ZeRO-3 no rank holds a whole parameter."""
+        return []
 
     def learning_rate_scales(self) -> dict[nn.Module, float]:
         """Parameter groups: factors on the learning rate of whole sub-modules."""

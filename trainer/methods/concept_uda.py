@@ -1,16 +1,18 @@
 """Concept-based unsupervised domain adaptation with relaxed alignment (paper 1)."""
 
+import functools
 import math
 from typing import Literal
 
 import torch
 
 from trainer.config import NonNegativeFloat, PositiveFloat, PositiveInt, Section, Share
-from trainer.methods.base import Batches, Losses, Method, Need, Step, StreamName
+from trainer.methods.base import Batches, Losses, Method, Need, Step, StreamName, Update
 from trainer.models.concept_embedding import ConceptEmbeddingModel
 from trainer.models.discriminator import discriminator
 from trainer.models.spec import ModelSpec
 from trainer.objectives.alignment import adversarial_alignment
+from trainer.objectives.harmonisation import harmonised_weights
 from trainer.objectives.supervised import (
     accuracy,
     class_loss,
@@ -39,6 +41,8 @@ class Settings(Section):
     """Probability that a source concept is replaced by its label in training, as in concept embedding models."""
     lambda_swap: NonNegativeFloat = 0.0
     """Weight of the swap loss, which makes the class obey corrected concepts. It is not in the paper."""
+    harmonise: Literal["none", "gh", "gh++"] = "none"
+    """Weigh the alignment gradient and the others anew where they conflict. The paper leaves it as future work."""
 
 
 class ConceptUda(Method):
@@ -57,6 +61,12 @@ class ConceptUda(Method):
 
     def streams(self) -> dict[StreamName, Need]:
         return {"source": Need(random_draws=self.spec.concepts if self.settings.randint else 0), "target": Need()}
+
+    def updates(self, step: Step) -> list[Update] | None:
+        if self.settings.harmonise == "none":
+            return None
+        weigh = functools.partial(harmonised_weights, variant=self.settings.harmonise)
+        return [Update(self, self.parameters(), apart="discriminator", weigh=weigh)]
 
     def forward(self, batches: Batches, step: Step) -> Losses:
         source = batches["source"]

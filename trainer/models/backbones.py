@@ -1,6 +1,7 @@
 """Built-in, timm and transformers networks behind one interface: pixels in 0..1 to a feature vector."""
 
 import inspect
+import math
 import re
 from collections.abc import Sequence
 from pathlib import Path
@@ -30,10 +31,25 @@ class Backbone(nn.Module):
             self.register_buffer(name, torch.tensor(own if chosen is None else [chosen] * 3).view(1, 3, 1, 1))
 
     def forward(self, images: Tensor) -> Tensor:
+        return self.features(self._normalise(images))
+
+    def feature_map(self, images: Tensor) -> Tensor:
+        """[B, C, rows, columns]: the features before they are pooled."""
+        unpooled = self._unpooled(self._normalise(images))
+        if unpooled.ndim == 4:
+            return unpooled
+        side = math.isqrt(unpooled.shape[1])  # class and register tokens come first
+        return unpooled[:, -(side**2) :].transpose(1, 2).unflatten(2, (side, side))
+
+    def _normalise(self, images: Tensor) -> Tensor:
         if self.instance_norm:
             centred = images - images.mean((2, 3), keepdim=True)
-            return self.features(centred * (centred.square().mean((2, 3), keepdim=True) + 1e-4).rsqrt())
-        return self.features((images - self.mean) / self.std)
+            return centred * (centred.square().mean((2, 3), keepdim=True) + 1e-4).rsqrt()
+        return (images - self.mean) / self.std
+
+    def _unpooled(self, normalised: Tensor) -> Tensor:
+        """A map [B, C, rows, columns], or tokens [B, N, C]."""
+        raise NotImplementedError
 
     def features(self, normalised: Tensor) -> Tensor:
         return self.net(normalised)
@@ -68,9 +84,12 @@ class BuiltIn(Backbone):
         self.recompute = False
 
     def features(self, normalised: Tensor) -> Tensor:
+        return self._unpooled(normalised).mean((2, 3))
+
+    def _unpooled(self, normalised: Tensor) -> Tensor:
         if self.recompute and torch.is_grad_enabled():
-            return checkpoint_sequential(self.net, len(self.net), normalised, use_reentrant=False).mean((2, 3))
-        return self.net(normalised).mean((2, 3))
+            return checkpoint_sequential(self.net, len(self.net), normalised, use_reentrant=False)
+        return self.net(normalised)
 
     def layers(self) -> list[list[nn.Parameter]]:
         return [list(layer.parameters()) for layer in self.net]
@@ -97,6 +116,10 @@ class Timm(Backbone):
             raise _unavailable(spec, error) from error
         width = getattr(net, "head_hidden_size", None) or net.num_features
         super().__init__(spec, net, width, (net.pretrained_cfg["mean"], net.pretrained_cfg["std"]))
+
+    def _unpooled(self, normalised: Tensor) -> Tensor:
+        unpooled = self.net.forward_features(normalised)
+        return unpooled.permute(0, 3, 1, 2) if getattr(self.net, "output_fmt", "") == "NHWC" else unpooled
 
     def layers(self) -> list[list[nn.Parameter]]:
         from timm.models import group_parameters
@@ -156,9 +179,12 @@ class Transformers(Backbone):
         for parameter, gradient in zip(parameters, gradients, strict=True):
             parameter.requires_grad_(gradient is not None)
 
-    def features(self, normalised: Tensor) -> Tensor:
+    def _unpooled(self, normalised: Tensor) -> Tensor:
         resize = {"interpolate_pos_encoding": True} if self.resizes else {}
-        hidden = self.net(pixel_values=normalised, **resize).last_hidden_state
+        return self.net(pixel_values=normalised, **resize).last_hidden_state
+
+    def features(self, normalised: Tensor) -> Tensor:
+        hidden = self._unpooled(normalised)
         if hidden.ndim == 4:
             return hidden.mean((2, 3))
         has_class_token = hasattr(self.net.embeddings, "cls_token") or hasattr(self.net.embeddings, "class_embedding")

@@ -1,5 +1,7 @@
 """The part of a method that is kept after training."""
 
+import itertools
+from collections.abc import Collection
 from typing import NamedTuple
 
 import torch
@@ -64,8 +66,9 @@ class BlackBox(Classifier):
         return Prediction(self.head(code), code[:, :0], code)
 
 
-def discovered_names(count: int) -> tuple[str, ...]:
-    return tuple(f"concept_{number}" for number in range(count))
+def discovered_names(count: int, taken: Collection[str] = ()) -> tuple[str, ...]:
+    names = (f"concept_{number}" for number in itertools.count())
+    return tuple(itertools.islice((name for name in names if name not in taken), count))
 
 
 def replace_where(values: Tensor, override: Tensor | None, mask: Tensor | None) -> Tensor:

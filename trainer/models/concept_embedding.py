@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from concept_kernels import concept_mix
 from trainer.models.backbones import build_backbone
-from trainer.models.classifier import Classifier, Prediction, replace_where
+from trainer.models.classifier import Classifier, Prediction, discovered_names, replace_where
 from trainer.models.spec import ModelSpec
 
 
@@ -27,9 +27,10 @@ class ConceptMixer(nn.Module):
 class ConceptEmbeddingModel(Classifier):
     class_reads_concepts = True
 
-    def __init__(self, spec: ModelSpec, embedding_size: int) -> None:
+    def __init__(self, spec: ModelSpec, embedding_size: int, discovered: int = 0) -> None:
         super().__init__()
-        self.concept_names, self.labelled_concepts = spec.concept_names, spec.concepts
+        self.concept_names = spec.concept_names + discovered_names(discovered, taken=spec.concept_names)
+        self.labelled_concepts = spec.concepts
         concepts = len(self.concept_names)
         self.width = concepts * embedding_size
         self.backbone = build_backbone(spec)

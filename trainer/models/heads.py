@@ -23,9 +23,13 @@ def cosine_neck(inputs: int, width: int) -> nn.Module:
     return nn.Sequential(nn.Linear(inputs, width), Sphere())
 
 
-def perceptron(*sizes: int) -> nn.Sequential:
-    """Linear layers of these sizes, with ReLU between them."""
+def normalised_layer(inputs: int, width: int, activation: type[nn.Module] = nn.ReLU) -> nn.Module:
+    return nn.Sequential(nn.Linear(inputs, width), nn.BatchNorm1d(width), activation())
+
+
+def perceptron(*sizes: int, activation: type[nn.Module] = nn.ReLU) -> nn.Sequential:
+    """Linear layers of these sizes, with the activation between them."""
     layers: list[nn.Module] = []
     for inputs, outputs in itertools.pairwise(sizes):
-        layers += [nn.Linear(inputs, outputs), nn.ReLU()]
+        layers += [nn.Linear(inputs, outputs), activation()]
     return nn.Sequential(*layers[:-1])

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from torch import nn
+from torch import Tensor, nn
 
 
 def _convolution(inputs: int, outputs: int, kernel: int = 3, stride: int = 1) -> nn.Module:
@@ -25,6 +25,31 @@ def small() -> tuple[nn.Sequential, int]:
     return nn.Sequential(*layers), 128
 
 
+class _Magnitude(nn.Module):
+    def forward(self, values: Tensor) -> Tensor:
+        return values.abs()
+
+
+def compact() -> tuple[nn.Sequential, int]:
+    """Costs what `small` does and learns shapes sooner: its first layer answers light and dark strokes alike, and
+    its last one sees where things are."""
+
+    def halving(inputs: int, outputs: int) -> nn.Module:
+        convolution, *rest = _convolution(inputs, outputs).children()
+        return nn.Sequential(convolution, nn.MaxPool2d(2), *rest)
+
+    layers = [
+        nn.Sequential(
+            nn.Conv2d(3, 24, 5, 2, 2, bias=False, padding_mode="replicate"), _Magnitude(), nn.BatchNorm2d(24)
+        ),
+        halving(24, 48),
+        halving(48, 64),
+        _convolution(64, 96),
+        nn.Sequential(nn.AdaptiveAvgPool2d(4), nn.Conv2d(96, 128, 4, bias=False), nn.BatchNorm2d(128), nn.ReLU()),
+    ]
+    return nn.Sequential(*layers), 128
+
+
 def lenet() -> tuple[nn.Sequential, int]:
     """Three convolutions with ReLU and dropout 0.1; a 32-pixel image ends as one position."""
     layers = [
@@ -35,4 +60,4 @@ def lenet() -> tuple[nn.Sequential, int]:
     return nn.Sequential(*layers), 128
 
 
-BUILT_IN: dict[str, Callable[[], tuple[nn.Sequential, int]]] = {"small": small, "lenet": lenet}
+BUILT_IN: dict[str, Callable[[], tuple[nn.Sequential, int]]] = {"small": small, "compact": compact, "lenet": lenet}

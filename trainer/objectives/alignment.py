@@ -1,5 +1,6 @@
 """The adversarial game as gradient routing: one backward pass serves both players."""
 
+import math
 from typing import Any, NamedTuple
 
 import torch
@@ -25,6 +26,11 @@ class _ScaleGradient(torch.autograd.Function):
 def scale_gradient(values: Tensor, factor: Tensor) -> Tensor:
     """The identity, whose gradient is multiplied by what the scalar `factor` holds at backward time."""
     return _ScaleGradient.apply(values, factor)
+
+
+def rising(progress: float) -> float:
+    """DANN's schedule, from 0 at the start of a run to nearly 1 at its middle."""
+    return 2 / (1 + math.exp(-10 * progress)) - 1
 
 
 class Alignment(NamedTuple):

@@ -1,5 +1,7 @@
 """Losses on labelled images."""
 
+from collections.abc import Collection
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -17,6 +19,12 @@ def labels_of(batch: Batch) -> Tensor:
 def concepts_of(batch: Batch) -> Tensor:
     assert batch.concepts is not None, "this stream has no concept labels"
     return batch.concepts
+
+
+def joined(batches: Collection[Batch]) -> tuple[Tensor, Tensor, Tensor]:
+    """The training views, labels and random draws of several labelled batches, end to end."""
+    images, draws = [batch.views["train"] for batch in batches], [batch.random for batch in batches]
+    return torch.cat(images), torch.cat([labels_of(batch) for batch in batches]), torch.cat(draws)
 
 
 def class_loss(logits: Tensor, labels: Tensor) -> Tensor:
@@ -57,6 +65,14 @@ def swap_loss(model: ConceptEmbeddingModel, features: Tensor, batch: Batch) -> T
     concepts = from_previous_row(concepts_of(batch))
     prediction = model.decide(model.embeddings(features.detach()), concepts.clamp(min=0), concepts >= 0)
     return class_loss(prediction.logits, from_previous_row(labels_of(batch)))
+
+
+def concept_swap_loss(model: ConceptEmbeddingModel, features: Tensor, concepts: Tensor, labels: Tensor) -> Tensor:
+    """`swap_loss` for concepts that may be predicted. Those get a gradient, and so learn to tell the class."""
+    borrowed = from_previous_row(torch.cat([concepts, labels[:, None].to(concepts.dtype)], 1))
+    everywhere = torch.ones_like(concepts, dtype=torch.bool)
+    prediction = model.decide(model.embeddings(features.detach()), borrowed[:, :-1], everywhere)
+    return class_loss(prediction.logits, borrowed[:, -1].long())
 
 
 def at_least_float32(values: Tensor) -> Tensor:

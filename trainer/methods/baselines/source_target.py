@@ -1,6 +1,5 @@
 """S+T: a plain classifier on the source and the few labelled target images; with no shots, source only."""
 
-import torch
 from torch import nn
 
 from trainer.config import PositiveInt, Section
@@ -9,7 +8,7 @@ from trainer.models.backbones import build_backbone
 from trainer.models.classifier import BlackBox
 from trainer.models.heads import cosine_neck
 from trainer.models.spec import ModelSpec
-from trainer.objectives.supervised import accuracy, class_loss, labels_of
+from trainer.objectives.supervised import accuracy, class_loss, joined
 
 
 class Settings(Section):
@@ -27,6 +26,6 @@ class SourceTarget(Method):
         return {"source": Need(), "labelled": Need(optional=True)}
 
     def forward(self, batches: Batches, step: Step) -> Losses:
-        labels = torch.cat([labels_of(batch) for batch in batches.values()])
-        logits = self.model(torch.cat([batch.views["train"] for batch in batches.values()])).logits
+        images, labels, _ = joined(batches.values())
+        logits = self.model(images).logits
         return Losses({"class": class_loss(logits, labels)}, statistics={"labelled_accuracy": accuracy(logits, labels)})

@@ -1,0 +1,2 @@
+extends: common/comparison
+method: cbm

@@ -1,0 +1,5 @@
+# These methods train no backbone, so they need a pretrained one, and a higher rate for their few weights.
+extends: common/comparison
+backbone: resnet18
+data: {image_size: 48}
+optim: {lr: 0.02}

@@ -1,0 +1,7 @@
+# PACS on two CPU cores, with three labelled target images per class.
+extends: common/unified_photos
+backbone: resnet18
+steps: 200
+eval_every: 50
+batch_size: 16
+data: {image_size: 64, shots: 3, validation_shots: 0}

@@ -1,0 +1,3 @@
+extends: common/comparison_frozen
+method: conda
+conda: {source_share: 0.9}

@@ -1,0 +1,3 @@
+extends: common/comparison
+method: dann
+dann: {discriminator_width: 256}

@@ -1,0 +1,3 @@
+extends: common/comparison
+method: gradient_harmonization
+gradient_harmonization: {discriminator_width: 256}

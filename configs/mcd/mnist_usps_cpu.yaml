@@ -1,0 +1,3 @@
+extends: common/comparison
+method: mcd
+mcd: {width: 128}

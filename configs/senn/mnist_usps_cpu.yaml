@@ -1,0 +1,2 @@
+extends: common/comparison_3_shot
+method: senn

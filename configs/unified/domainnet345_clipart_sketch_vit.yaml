@@ -1,0 +1,2 @@
+# Not yet run.
+extends: [unified/domainnet345_clipart_sketch, common/unified_vit]

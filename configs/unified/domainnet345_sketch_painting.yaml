@@ -1,0 +1,6 @@
+# Not yet run.
+extends: common/unified_resnet34
+data:
+  source: domainnet/sketch_train.txt
+  target: domainnet/painting_train.txt
+  test: domainnet/painting_test.txt

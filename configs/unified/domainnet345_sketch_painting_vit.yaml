@@ -1,0 +1,2 @@
+# Not yet run.
+extends: [unified/domainnet345_sketch_painting, common/unified_vit]

@@ -1,0 +1,2 @@
+extends: common/unified_digits
+data: {source: "mnist:train", target: "mnistm:train", test: "mnistm:test"}

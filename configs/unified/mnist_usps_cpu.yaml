@@ -1,0 +1,2 @@
+extends: common/unified_digits
+data: {source: "mnist:train", target: "usps:train", test: "usps:test"}

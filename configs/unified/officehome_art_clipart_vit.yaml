@@ -1,0 +1,2 @@
+# Not yet run.
+extends: [unified/officehome_art_clipart, common/unified_vit]

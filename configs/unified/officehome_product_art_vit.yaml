@@ -1,0 +1,2 @@
+# Not yet run.
+extends: [unified/officehome_product_art, common/unified_vit]

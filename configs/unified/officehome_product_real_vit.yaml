@@ -1,0 +1,2 @@
+# Not yet run.
+extends: [unified/officehome_product_real, common/unified_vit]

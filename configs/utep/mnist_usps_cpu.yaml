@@ -1,0 +1,3 @@
+extends: common/comparison
+method: utep
+utep: {discriminator_width: 256, epochs: 2}

@@ -1,0 +1,51 @@
+"""A post-hoc concept bottleneck: an SVM for each concept on a frozen backbone, then a sparse linear head."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from data_shards import ImageSet, View
+from trainer.config import NonNegativeFloat, PositiveFloat, PositiveInt, Section
+from trainer.methods.base import Batches, Losses, Method, Need, Step, StreamName
+from trainer.models.bottlenecks import PostHocBottleneck
+from trainer.models.spec import ModelSpec
+from trainer.objectives.post_hoc import NO_ZERO, choose_examples, elastic_net, fit_planes
+from trainer.objectives.supervised import accuracy, class_loss, labels_of
+
+
+class Settings(Section):
+    examples: PositiveInt = 50
+    """Source images with each concept, and as many without, that its SVM is fitted to."""
+    svm_c: PositiveFloat = 0.1
+    """The SVMs' C."""
+    sparsity: NonNegativeFloat = 1e-5
+    """Weight of the head's elastic net."""
+
+
+class Pcbm(Method):
+    needs_concept_labels = True
+    auto_backbones = ("resnet18", "resnet18")
+    no_zero = NO_ZERO
+    model: PostHocBottleneck
+
+    @classmethod
+    def build_model(cls, spec: ModelSpec, settings: Settings) -> PostHocBottleneck:
+        model = PostHocBottleneck(spec)
+        model.planes.requires_grad_(False)
+        return model
+
+    def streams(self) -> dict[StreamName, Need]:
+        return {"source": Need()}
+
+    def setup(self, images: Mapping[str, ImageSet], view: View, seed: int) -> dict[str, Any]:
+        concepts = images["source"].concepts
+        self.examples = choose_examples(concepts, self.spec.concept_names, self.settings.examples, seed)
+        return {}
+
+    def before_step(self, step: Step) -> None:
+        if step.index == 0:
+            fit_planes(self.model, step.sweep, self.examples, self.settings.svm_c)
+
+    def forward(self, batches: Batches, step: Step) -> Losses:
+        logits, labels = self.model(batches["source"].views["train"]).logits, labels_of(batches["source"])
+        terms = {"class": class_loss(logits, labels), "sparsity": elastic_net(self.model.head.weight)}
+        return Losses(terms, {"sparsity": self.settings.sparsity}, {"source_accuracy": accuracy(logits, labels)})

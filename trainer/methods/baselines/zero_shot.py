@@ -1,0 +1,42 @@
+"""CLIP zero-shot: the class whose prompt lies nearest to the image. Nothing is trained, so one step is enough."""
+
+from collections.abc import Mapping
+
+from torch import nn
+
+from trainer.config import Section
+from trainer.methods.base import Method, Need, Step, StreamName, Update
+from trainer.models.backbones import build_backbone
+from trainer.models.classifier import BlackBox
+from trainer.models.clip import ZeroShotHead
+from trainer.models.spec import ModelSpec
+
+
+class Settings(Section):
+    prompt: str = "an image of {}"
+    """The class's name takes the place of {}."""
+
+
+class ZeroShot(Method):
+    auto_backbones = ("openai/clip-vit-base-patch32",) * 2
+    no_zero = "trains nothing, so there is no optimiser to divide"
+    model: BlackBox
+
+    def __init__(self, spec: ModelSpec, settings: Settings) -> None:
+        super().__init__(spec, settings)
+        assert isinstance(self.model.head, ZeroShotHead)
+        self.model.head.read_prompts(spec, settings.prompt)
+
+    @classmethod
+    def build_model(cls, spec: ModelSpec, settings: Settings) -> BlackBox:
+        backbone = build_backbone(spec).requires_grad_(False)
+        return BlackBox(backbone, nn.Identity(), ZeroShotHead(backbone))
+
+    def streams(self) -> dict[StreamName, Need]:
+        return {"source": Need(views=())}  # it gives the class names
+
+    def backbone_images(self, batch_sizes: Mapping[str, int]) -> int:
+        return 0
+
+    def updates(self, step: Step) -> list[Update]:
+        return []
