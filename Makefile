@@ -32,9 +32,9 @@ $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
 $(VENV)/.installed: pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install -e .
+	$(BIN)/python -m pip install --no-compile -e .
 	touch $@
 
 $(VENV)/.installed-extras: pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install -e ".[$(EXTRAS)]"
+	$(BIN)/python -m pip install --no-compile -e ".[$(EXTRAS)]"
 	touch $(VENV)/.installed $@

@@ -16,8 +16,9 @@ def stages(out: Path) -> dict[str, tuple[int, list[str]]]:
     """Each stage's most seconds, and its arguments to Python."""
     on_gpu = ["--device", "cuda", "--out", str(out)]
     return {
-        "tests": (190, ["-m", "pytest", "-q", "-m", "gpu", "--tb=short"]),
-        "kernels": (150, ["-m", "benchmarks.kernels", *on_gpu]),
+        "tests": (170, ["-m", "pytest", "-q", "-m", "gpu", "--tb=short"]),
+        "kernels": (110, ["-m", "benchmarks.kernels", *on_gpu]),
+        "step": (150, ["-m", "benchmarks.step", "--rounds", "2", *on_gpu]),
         "prototype bank": (45, ["-m", "benchmarks.bank", "--rounds", "20", *on_gpu]),
         "loaders": (
             110,

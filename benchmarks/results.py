@@ -32,8 +32,10 @@ class Row(Section):
 
 class Study(Section):
     columns: dict[str, str]
-    """Title to a dotted key of metrics.json. A title with "%" shows the value times 100."""
+    """Title to a dotted key of metrics.json. With "%" in it the value is shown times 100; with "ms", times 1,000."""
     rows: list[Row]
+    protocol: str = ""
+    """How these runs differ from the published ones. It stands under the table."""
 
 
 def run_folder(runs: Path, row: Row, seed: int) -> Path:
@@ -68,7 +70,12 @@ def read_figures(study: Study, runs: Path) -> list[dict[str, Any]]:
 
 
 def _value(value: float | None, title: str) -> float | None:
-    return None if value is None else round(value * (100 if "%" in title else 1), 4)
+    return None if value is None else round(value * _unit(title)[0], 4)
+
+
+def _unit(title: str) -> tuple[int, int]:
+    """The factor on a column's values, and their decimals."""
+    return (100, 1) if "%" in title else (1000, 0) if "ms" in title.split() else (1, 2)
 
 
 def markdown(study: Study, figures: list[dict[str, Any]]) -> str:
@@ -86,7 +93,7 @@ def markdown(study: Study, figures: list[dict[str, Any]]) -> str:
 def _cell(values: list[float], title: str) -> str:
     if not values:
         return "-"
-    digits = 1 if "%" in title else 2
+    digits = _unit(title)[1]
     spread = f" ± {statistics.stdev(values):.{digits}f}" if len(values) > 1 else ""
     return f"{statistics.mean(values):.{digits}f}{spread}"
 
@@ -96,7 +103,7 @@ def main() -> int:
     parser.add_argument("study", type=Path)
     parser.add_argument("--data-root", type=Path, default=Path("data"))
     parser.add_argument("--runs", type=Path, default=Path("runs/studies"), help="where the run folders go")
-    parser.add_argument("--out", type=Path, default=Path(__file__).parent / "results", help="where the CSV goes")
+    parser.add_argument("--out", type=Path, default=Path(__file__).parent / "results", help="where the tables go")
     parser.add_argument("--jobs", type=int, default=1, help="runs at a time")
     parser.add_argument("--threads", type=int, help="threads per run (default: all cores)")
     arguments = parser.parse_args()
@@ -110,7 +117,9 @@ def main() -> int:
         table = csv.DictWriter(stream, ["row", "recipe", "seed", *study.columns], lineterminator="\n")
         table.writeheader()
         table.writerows(figures)
-    print(markdown(study, figures))
+    text = f"{markdown(study, figures)}\n\n{study.protocol}".strip() + "\n"
+    (arguments.out / f"{arguments.study.stem}.md").write_text(text, encoding="utf-8")
+    print(text, end="")
     return 0 if len(figures) == len(wanted) else 1
 
 

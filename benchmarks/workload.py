@@ -11,11 +11,14 @@ import torch
 from PIL import Image
 from sklearn.datasets import load_sample_images
 
+from trainer.engine.checkpoints import Checkpoints
 from trainer.engine.feed import Feed
 from trainer.engine.launch import Launch
+from trainer.engine.loop import Loop
 from trainer.engine.run import build_method, prepare_stepper
-from trainer.engine.splits import open_splits
+from trainer.engine.splits import Splits, open_splits
 from trainer.engine.stepper import Stepper
+from trainer.evaluation.selection import Selection
 from trainer.methods.base import Batches
 from trainer.recipes import load_config
 
@@ -35,7 +38,8 @@ def make_images(folder: Path, classes: int, per_class: int, side: int, concepts:
     (folder / "concepts.csv").write_text("\n".join(lines))
     os.environ["CONCEPTSHIFT_DATA_CACHE"] = str(folder / "cache")
     paths = {f"data.{name}": folder / name for name in ("source", "target")}
-    return paths | {"data.concepts": folder / "concepts.csv", "data.test": "null", "network.pretrained": False}
+    table = folder / "concepts.csv" if concepts else "null"
+    return paths | {"data.concepts": table, "data.test": "null", "network.pretrained": False}
 
 
 @dataclass
@@ -51,6 +55,19 @@ class Trainer:
 
 
 def make_trainer(recipe: str, settings: dict[str, Any], device: torch.device) -> Trainer:
+    stepper, feed, _ = _prepare(recipe, settings, device)
+    return Trainer(stepper, feed, feed.batches(0))
+
+
+def make_loop(recipe: str, settings: dict[str, Any], device: torch.device) -> Loop:
+    """The loop of a real run, with its logging. `settings` should name a `run_dir`."""
+    stepper, feed, splits = _prepare(recipe, settings, device)
+    config = stepper.config
+    checkpoints = Checkpoints(Path(config.run_dir, "checkpoints"), config.keep_checkpoints)
+    return Loop(config, stepper, feed, Selection(config, stepper, splits, feed), checkpoints, notes={}, step=0)
+
+
+def _prepare(recipe: str, settings: dict[str, Any], device: torch.device) -> tuple[Stepper, Feed, Splits]:
     if device.type == "cpu":
         os.environ["ACCELERATE_USE_CPU"] = "true"
     config = load_config(["--config", recipe, *(f"--{key}={value}" for key, value in settings.items())])
@@ -58,4 +75,4 @@ def make_trainer(recipe: str, settings: dict[str, Any], device: torch.device) ->
     method = build_method(config, splits)
     feed = Feed(config, splits, method.streams(), launch)
     stepper, _ = prepare_stepper(config, launch, launch.start(config), method, feed, resumed=None)
-    return Trainer(stepper, feed, feed.batches(0))
+    return stepper, feed, splits

@@ -162,6 +162,10 @@ class Config(Section):
     """How images are decoded."""
     workers: NonNegativeInt | None = None
     """Decoding processes per rank; the default depends on the cores at hand."""
+    compile: bool = False
+    """Train the backbones through torch.compile. The first step then takes a minute or more."""
+    profile: bool = False
+    """Write a trace of five steps into the run's profile/ folder."""
     checkpoint_every: PositiveInt = 500
     """Steps between checkpoints."""
     keep_checkpoints: PositiveInt = 3

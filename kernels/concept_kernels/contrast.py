@@ -16,7 +16,14 @@ from concept_kernels.backends import kernels_for
 from concept_kernels.registration import needs_reference, register_differentiable
 
 
-def nt_xent(a: Tensor, b: Tensor, temperature: float = 0.5, group: "dist.ProcessGroup | None" = None) -> Tensor:
+def nt_xent(
+    a: Tensor,
+    b: Tensor,
+    temperature: float = 0.5,
+    group: "dist.ProcessGroup | None" = None,
+    *,
+    equal_shapes: bool = False,
+) -> Tensor:
     """SimCLR's contrastive loss on cosine similarities, in memory linear in the batch.
 
     Args:
@@ -24,6 +31,7 @@ def nt_xent(a: Tensor, b: Tensor, temperature: float = 0.5, group: "dist.Process
         temperature: divides the similarities.
         group: takes negatives from all of these ranks, which may differ in N. Each returns the loss of the whole
             batch, with its gradient scaled so that averaging over ranks, as DDP does, gives that of one process.
+        equal_shapes: a promise that all ranks give the same shape and type, which spares their hosts a meeting.
 
     Returns:
         The mean over all rows, in float32 (float64 for float64 input). It is 0 for an empty batch.
@@ -35,25 +43,26 @@ def nt_xent(a: Tensor, b: Tensor, temperature: float = 0.5, group: "dist.Process
             raise NotImplementedError("nt_xent with a group supports neither export, torch.func nor forward mode")
         return reference.nt_xent(a, b, temperature)
     with_gradient = torch.is_grad_enabled() and (a.requires_grad or b.requires_grad)
-    return _op(a, b, float(temperature), with_gradient, group_name)[0]
+    return _op(a, b, float(temperature), with_gradient, group_name, bool(equal_shapes))[0]
 
 
 def _forward(
-    a: Tensor, b: Tensor, temperature: float, with_gradient: bool, group_name: str | None
+    a: Tensor, b: Tensor, temperature: float, with_gradient: bool, group_name: str | None, equal_shapes: bool = False
 ) -> tuple[Tensor, Tensor]:
     if a.dim() == 2:
         a, b = a.unsqueeze(0), b.unsqueeze(0)
     if group_name is not None:
-        return _forward_on_ranks(a, b, temperature, with_gradient, ranks.named(group_name))
+        group = ranks.named(group_name)
+        counts = [a.shape[1]] * group.size() if equal_shapes else ranks.pair_counts(a, temperature, group)
+        return _forward_on_ranks(a, b, temperature, with_gradient, group, counts)
     if a.numel() == 0:
         return _of_nothing(a, with_gradient)
     return kernels_for(a).nt_xent(a, b, temperature, 0, a.shape[1], None, with_gradient)
 
 
 def _forward_on_ranks(
-    a: Tensor, b: Tensor, temperature: float, with_gradient: bool, group: "dist.ProcessGroup"
+    a: Tensor, b: Tensor, temperature: float, with_gradient: bool, group: "dist.ProcessGroup", counts: list[int]
 ) -> tuple[Tensor, Tensor]:
-    counts = ranks.pair_counts(a, temperature, group)
     if len(a) * sum(counts) == 0:
         return _of_nothing(a, with_gradient)
     first, count = sum(counts[: group.rank()]), a.shape[1]
@@ -71,7 +80,7 @@ def _of_nothing(a: Tensor, with_gradient: bool) -> tuple[Tensor, Tensor]:
 
 
 def _forward_shapes(
-    a: Tensor, b: Tensor, temperature: float, with_gradient: bool, group_name: str | None
+    a: Tensor, b: Tensor, temperature: float, with_gradient: bool, group_name: str | None, equal_shapes: bool = False
 ) -> tuple[Tensor, Tensor]:
     loss = a.new_empty((), dtype=reference.sum_dtype(a))
     batched_shape = a.shape if a.dim() == 3 else (1, *a.shape)
@@ -79,7 +88,7 @@ def _forward_shapes(
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    a, b, ctx.temperature, _, ctx.group_name = inputs
+    a, b, ctx.temperature, _, ctx.group_name, _ = inputs
     ctx.mark_non_differentiable(output[1])
     ctx.set_materialize_grads(False)
     ctx.save_for_backward(a, b, output[1])
@@ -87,7 +96,7 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> N
 
 def _differentiate(ctx: Any, grad_loss: Tensor | None, _: Tensor | None) -> tuple[Tensor | None, ...]:
     if grad_loss is None:
-        return None, None, None, None, None
+        return (None,) * 6
     a, b, gradient = ctx.saved_tensors
     # Grad mode is on here only under create_graph=True, where the stored gradient would pass for a constant.
     if torch.is_grad_enabled():
@@ -99,12 +108,13 @@ def _differentiate(ctx: Any, grad_loss: Tensor | None, _: Tensor | None) -> tupl
         (gradient,) = torch.autograd.grad(reference.nt_xent(both[0], both[1], ctx.temperature), both, create_graph=True)
     # Scaling before the cast lets a float16 loss scale do its work.
     grad_a, grad_b = (gradient * grad_loss).to(a.dtype).view(2, *a.shape).unbind()
-    return grad_a, grad_b, None, None, None
+    return grad_a, grad_b, None, None, None, None
 
 
 _op = register_differentiable(
     "nt_xent",
-    "(Tensor a, Tensor b, float temperature, bool with_gradient, str? group_name) -> (Tensor, Tensor)",
+    "(Tensor a, Tensor b, float temperature, bool with_gradient, str? group_name, bool equal_shapes=False)"
+    " -> (Tensor, Tensor)",
     _forward,
     _forward_shapes,
     _save,

@@ -28,6 +28,7 @@ VIEWS = {
     "plain": View(32),
     "weak": View(24, crop_fraction=0.8, random_crop=True, flip=0.5, rotate=15, translate=0.1, zoom=0.1, shear=5),
     "strong": replace(JITTER, scale=(0.2, 1), flip=0.5, blur=0.5),
+    "redrawn": View(32, convolve=0.3, noise=0.5, erase=0.4),
 }
 
 

@@ -20,6 +20,7 @@ DRAWS = Draws((0,), np.arange(8))
 EVERYTHING = View(
     flip=0.5, rotate=20, jitter=0.6, brightness=0.8, contrast=0.8, saturation=0.8, hue=0.2, greyscale=0.2, blur=0.5
 )
+EVERYTHING = replace(EVERYTHING, convolve=0.4, noise=0.3, erase=0.5)
 
 
 def planned(view, count=8, size=(32, 32)):
@@ -101,7 +102,8 @@ def test_random_resized_crops_are_distributed_as_torchvisions(size, scale):
 def test_each_step_happens_as_often_as_asked():
     plan = planned(EVERYTHING, 10_000)
     shares = [plan.flip.mean(), (plan.colour.gain != 1).mean(), plan.colour.active.mean(), (plan.sigma > 0).mean()]
-    assert shares == pytest.approx([0.5, 0.6, 1 - 0.4 * 0.8, 0.5], abs=0.02)
+    shares += [drawn.any(axis=(1, 2, 3)).mean() for drawn in (plan.kernels[:, 0], plan.noise[0])]
+    assert shares == pytest.approx([0.5, 0.6, 1 - 0.4 * 0.8, 0.5, 0.4, 0.3], abs=0.02)
 
 
 def test_flip_and_greyscale_equal_torchvisions(crops):
@@ -146,6 +148,37 @@ def test_warping_equals_scipys_with_border_padding(crops):
         offset = centre - inverse @ (centre + np.array(shift))
         expected = ndimage.affine_transform(image[0].T.numpy(), inverse, offset, order=1, mode="nearest").T
         np.testing.assert_allclose(result[0], expected, atol=1e-4)
+
+
+def test_a_random_convolution_equals_scipys_standardised(crops):
+    before, after, plan = before_and_after(crops, convolve=0.7)
+    assert 0 < plan.kernels.any(axis=(1, 2, 3, 4)).sum() < 8
+    for image, result, kernels in zip(before.double().numpy(), after, plan.kernels, strict=True):
+        expected = image
+        if kernels.any():
+            planes = [sum(ndimage.correlate(image[c], own[c], mode="nearest") for c in range(3)) for own in kernels]
+            expected = np.clip([0.5 + (p - p.mean()) / np.sqrt(p.var() + 1e-4) / 4 for p in planes], 0, 1)
+        np.testing.assert_allclose(result, expected, atol=1e-4)
+
+
+def test_noise_is_scipys_enlargement_of_its_grids_times_the_images_spread(crops):
+    before, after, plan = before_and_after(crops, noise=0.7)
+    assert not torch.equal(before, after)
+    for row, (image, result) in enumerate(zip(before.double().numpy(), after, strict=True)):
+        field = sum(
+            ndimage.zoom(grid[row], np.divide(image.shape, grid[row].shape), order=1, mode="nearest", grid_mode=True)
+            for grid in plan.noise
+        )
+        np.testing.assert_allclose(result, (image + field * image.std((1, 2), keepdims=True)).clip(0, 1), atol=1e-4)
+
+
+def test_erasing_fills_one_square_with_the_mean_colour(crops):
+    before, after, plan = before_and_after(crops, erase=0.5)
+    for image, result, ((left, right), (top, bottom)) in zip(before, after, plan.erased, strict=True):
+        assert right - left == bottom - top <= 16 and max(right, bottom) <= crops.shape[1]
+        expected = reference.erase(image, top, left, bottom - top, right - left, image.mean((1, 2), keepdim=True))
+        torch.testing.assert_close(result, expected)
+    assert not torch.equal(before, after)
 
 
 def test_a_whole_batch_at_once_as_on_a_gpu_equals_one_image_at_a_time(crops):

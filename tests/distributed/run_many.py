@@ -1,17 +1,20 @@
 """Trains several runs in one launch, since each launch costs far more than a run.
 
 The plan is a JSON list of [flags, step]: the last rank signals itself to stop during that step, if there is one.
+A run whose folder is called "watched" notes where its steps read a tensor's values.
 """
 
 import json
 import os
 import signal
 import sys
+from contextlib import nullcontext
 from pathlib import Path
 
 import torch.distributed as dist
 from accelerate.state import AcceleratorState, GradientState
 
+from tests.device_reads import noting_reads
 from trainer.engine.run import train
 from trainer.engine.stepper import Stepper
 from trainer.recipes import load_config
@@ -37,7 +40,12 @@ def main():
             return take_step(self, batches, step)
 
         Stepper.step = step
-        train(config)
+        with (
+            noting_reads(Path(config.run_dir, f"reads-{dist.get_rank()}.txt"))
+            if "watched" in config.run_dir
+            else nullcontext()
+        ):
+            train(config)
         dist.barrier()
         AcceleratorState._reset_state(True)
         GradientState._reset_state()

@@ -10,6 +10,8 @@ import pytest
 import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
+from tests.device_reads import ONLY_WHEN_LOGGING, WATCHED
+from tests.small_baselines import BASELINES, UNDER_ZERO, baseline
 from tests.support import (
     TEST_IMAGES,
     assert_same_state,
@@ -26,6 +28,9 @@ from trainer.engine.stepper import Stepper
 # Without batch statistics an untrained network's features barely depend on the image, unless its input is large.
 SGD = {"network.batch_norm": "frozen", "network.std": 0.02, "optim.name": "sgd", "optim.lr": 0.03, "steps": 4}
 RCE = {"method": "rce", "data.shots": 2, "data.validation_shots": 1}
+UNIFIED = SGD | RCE | {"method": "unified", "backbone": "test_vit", "network.pretrained": False, "data.image_size": 32}
+UNIFIED |= {"optim.lr": 0.003, "unified.threshold": 0.3, "unified.tau": 5, "unified.contrast_width": 24}
+UNIFIED |= {"unified.discriminator_width": 16, "views.strong.erase": 0.5, "eval_every": 2}
 MATCH_ONE_PROCESS = {
     "concept_uda": SGD | {"concept_uda.lambda_d": 2, "concept_uda.randint": 0.3},
     "rce": SGD | RCE | {"optim.lr": 0.003, "select": "validation", "eval_every": 2},
@@ -35,6 +40,7 @@ MATCH_ONE_PROCESS = {
     "large_backbone": SGD
     | {"backbone": "test_vit", "network.pretrained": False, "data.image_size": 32, "optim.layer_decay": 0.5}
     | {"network.frozen_layers": 1, "network.activation_checkpointing": True, "optim.lr": 0.003},
+    "unified": UNIFIED,
     "uncapped": SGD
     | {
         "concept_uda.alignment": "uncapped",
@@ -102,11 +108,22 @@ def runs(engine, task, cases, alone, tmp_path_factory):
         ("unbroken", RESUMED, None),
         ("resumed", RESUMED, 1),
         ("resumed", RESUMED, None),
+        ("unified-resumed", UNIFIED, 0),
+        ("unified-resumed", UNIFIED, None),
         ("stopped", cases["adam"], 0),
         ("from-one-process", cases["adam"], None),
         *((precision, HALF | {"precision": precision}, None) for precision in ("fp32", "bf16", "fp16")),
         ("overflow", HALF | {"precision": "fp16", "concept_uda.lambda_c": 1e6}, None),
     ]
+    if engine == "ddp":
+        plan += [(f"watched-{name}", settings, None) for name, settings in WATCHED.items()]
+        for name, settings in BASELINES.items():
+            plan += [
+                (name, baseline(settings), None),
+                *((f"{name}-resumed", baseline(settings), at) for at in (0, None)),
+            ]
+    elif engine == "zero3":
+        plan += [(name, baseline(BASELINES[name]), None) for name in UNDER_ZERO]
     if engine != "ddp":
         plan.append(("offloaded", cases["adam"] | {"distributed.offload_optimizer": True}, 0))
         plan.append(("offloaded", cases["adam"] | {"distributed.offload_optimizer": True}, None))
@@ -142,6 +159,42 @@ def test_accumulation_equals_one_large_batch(engine, runs, alone):
 def test_a_signal_to_one_rank_stops_all_and_resuming_is_exact(engine, runs):
     assert assert_ran_on(runs / "resumed", engine, 2)["resumed_from_step"] == 3
     assert_same_state(runs / "resumed", runs / "unbroken")
+
+
+def test_the_teacher_prototypes_and_class_shares_resume_exactly(engine, runs):
+    assert assert_ran_on(runs / "unified-resumed", engine, 2)["resumed_from_step"] == 2
+    assert_same_state(runs / "unified-resumed", runs / "unified")
+    state = state_of(runs / "unified")
+    assert state["prototypes.totals"].any() and state["class_shares.totals"].all()
+    assert not torch.equal(state["model.head.weight"], state["student.head.weight"])
+    assert 0 < logged(runs / "unified", "train/confident") < 1
+
+
+@pytest.fixture(scope="module")
+def baselines_alone(task, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("baselines")
+    for name, settings in BASELINES.items():
+        run(task, folder / name, baseline(settings))
+    return folder
+
+
+@pytest.mark.parametrize("name", list(BASELINES))
+def test_a_baseline_on_two_ranks_equals_one_process_and_resumes_exactly(engine, runs, baselines_alone, name):
+    if engine != "ddp" and (engine != "zero3" or name not in UNDER_ZERO):
+        pytest.skip("run under DDP and, where it can be, ZeRO 3")
+    assert_ran_on(runs / name, engine, 2)
+    assert_same_state(runs / name, baselines_alone / name, 1e-4)
+    if engine == "ddp":
+        assert metrics_of(runs / f"{name}-resumed")["resumed_from_step"] == 2
+        assert_same_state(runs / f"{name}-resumed", runs / name)
+
+
+def test_no_step_under_ddp_reads_from_the_device(engine, runs):
+    if engine != "ddp":
+        pytest.skip("DeepSpeed reads its overflow flag in every step")
+    for name in WATCHED:
+        for rank in (0, 1):
+            assert (runs / f"watched-{name}" / f"reads-{rank}.txt").read_text() == ONLY_WHEN_LOGGING
 
 
 def test_one_process_hands_over_to_two_ranks(engine, runs, alone):

@@ -1,5 +1,6 @@
 """NT-Xent on several ranks against one process. One launch runs all cases, as starting it is most of the cost."""
 
+import functools
 from datetime import timedelta
 
 import pytest
@@ -62,6 +63,7 @@ def run_rank(rank, backend, port, folder):
         nt_xent(a[:, :4], b[:, :4], group=world)
     results["new keys"] = store.num_keys() - keys_before
     results["compiled"] = train("equal", torch.compile(nt_xent, fullgraph=True, backend="aot_eager"))
+    results["promised"] = train("equal", functools.partial(nt_xent, equal_shapes=True))
     alone = [dist.new_group([member]) for member in range(2)][rank]
     results["alone"] = nt_xent(a, b, group=alone).item(), nt_xent(a, b).item()
     torch.save(results, folder / f"{rank}.pt")
@@ -76,9 +78,9 @@ def ranks(request, tmp_path_factory):
     return [torch.load(folder / f"{rank}.pt") for rank in range(2)]
 
 
-@pytest.mark.parametrize("case", [*CASES, "compiled"])
+@pytest.mark.parametrize("case", [*CASES, "compiled", "promised"])
 def test_loss_and_parameter_gradients_equal_one_process(ranks, case):
-    encoder, images = encoder_and_images("equal" if case == "compiled" else case)
+    encoder, images = encoder_and_images(case if case in CASES else "equal")
     loss = simclr_loss(*encoder.double()(images.double()), 0.2)
     loss.backward()
     assert ranks[0][case][0] == ranks[1][case][0]

@@ -5,7 +5,11 @@ from benchmarks.workload import make_trainer
 from tests.support import run, state_of
 
 pytestmark = pytest.mark.gpu
-METHODS = {"concept_uda": {"concept_uda.embedding_size": 64}, "rce": {"method": "rce", "data.shots": 2}}
+METHODS = {
+    "concept_uda": {"concept_uda.embedding_size": 64},
+    "rce": {"method": "rce", "data.shots": 2},
+    "unified": {"method": "unified"},
+}
 
 
 @pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16"])

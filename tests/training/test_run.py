@@ -132,6 +132,9 @@ def test_other_loaders_train_alike(trained, task, tmp_path, loader):
         ({"backbone": "lenet"}, "data.image_size: lenet cannot take 16 pixels"),
         ({"accumulate": 3}, "Use a multiple of 3"),
         ({"distributed.offload_optimizer": True}, "needs ZeRO"),
+        ({"data.absent_classes": "[tow]"}, "Did you mean two?"),
+        ({"method": "senn", "compile": True}, "senn cannot be compiled"),
+        ({"method": "zero_shot"}, "need a transformers CLIP"),
         ({"data.development": 64}, "would hold out all 64 images"),
     ],
 )

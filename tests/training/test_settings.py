@@ -25,6 +25,25 @@ def test_own_data_drops_the_demos_data():
     assert (data.target, data.test, data.concepts, data.image_size) == (None, None, None, "auto")
 
 
+@pytest.mark.parametrize(
+    ("arguments", "method", "backbone"),
+    [
+        ("", "unified", "compact"),
+        ("--config demo --unified.threshold 0.9", "unified", "compact"),
+        ("--concept_uda.tau 0.5", "concept_uda", "small"),
+        ("--config demo --method rce", "rce", "small"),
+        ("--config {extending}", "concept_uda", "small"),
+        ("--data.source photos", "concept_uda", "auto"),
+        ("--data.source photos --method unified", "unified", "auto"),
+    ],
+)
+def test_the_defaults_suit_the_method_that_is_meant(tmp_path, arguments, method, backbone):
+    (tmp_path / "mine.yaml").write_text("extends: demo\nconcept_uda: {tau: 0.5}")
+    config = load_config(arguments.format(extending=tmp_path / "mine.yaml").split())
+    assert (config.method, config.backbone) == (method, backbone)
+    assert bool(config.views.strong.convolve) == (method == "unified")
+
+
 def test_flags_override_a_file_as_windows_saves_it(tmp_path):
     file = tmp_path / "mine.yaml"
     file.write_bytes("extends: demo\r\noptim:\r\n  lr: 1e-4\r\nsteps: 7\r\n".encode("utf-8-sig"))

@@ -50,6 +50,24 @@ class _Gather(torch.autograd.Function):
         return _Sum.apply(gradient)[rank() :: world_size()]
 
 
+class _PassOn(torch.autograd.Function):
+    """Each rank sends its rows to the rank `shift` places on, in a ring."""
+
+    @staticmethod
+    def forward(context: Any, rows: Tensor, shift: int) -> Tensor:
+        context.shift, ranks = shift, range(world_size())
+        sent, received = (
+            [len(rows) * (other == (rank() + way) % len(ranks)) for other in ranks] for way in (shift, -shift)
+        )
+        result = rows.new_empty(rows.shape)
+        dist.all_to_all_single(result, rows.contiguous(), received, sent)
+        return result
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        return _PassOn.apply(gradient, -context.shift), None
+
+
 def sum_over_ranks(values: Tensor) -> Tensor:
     """Differentiable."""
     return _Sum.apply(values) if world_size() > 1 else values
@@ -66,8 +84,10 @@ def gather_rows(rows: Tensor) -> Tensor:
 
 
 def from_previous_row(rows: Tensor) -> Tensor:
-    """Each row's predecessor in the global batch; the first gets the last."""
-    return gather_rows(rows).roll(1, 0)[rank() :: world_size()]
+    """Each row's predecessor in the global batch; the first gets the last. Differentiable."""
+    # The batch was dealt in turns, so a rank's predecessors all lie on the rank before it.
+    previous = _PassOn.apply(rows, 1) if world_size() > 1 else rows
+    return previous.roll(1, 0) if rank() == 0 else previous
 
 
 def masked_mean(values: Tensor, mask: Tensor) -> Tensor:

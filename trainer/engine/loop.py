@@ -2,7 +2,7 @@
 
 import contextlib
 import time
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from typing import Any
 
 import numpy as np
@@ -12,8 +12,9 @@ from trainer.config import Config
 from trainer.engine.checkpoints import Checkpoint, Checkpoints
 from trainer.engine.collectives import rank
 from trainer.engine.feed import Feed
-from trainer.engine.monitor import Monitor, Throughput
+from trainer.engine.monitor import Monitor, Throughput, memory_in_use
 from trainer.engine.optimizer import learning_rate
+from trainer.engine.profiling import tracing
 from trainer.engine.stepper import Stepper
 from trainer.engine.stopping import StopRequests
 from trainer.engine.tally import NonFiniteLoss, Tally
@@ -38,6 +39,7 @@ class Loop:
         self.step = step
         self._tally = Tally()
         self._names: list[str] = []
+        self._status = 0
 
     @property
     def finished(self) -> bool:
@@ -45,6 +47,12 @@ class Loop:
 
     def run(self) -> int:
         """Train until the run is finished or asked to stop. Returns the exit status."""
+        for _ in self.steps():
+            pass
+        return self._status
+
+    def steps(self) -> Generator[None, None, None]:
+        """The same, pausing after each whole step, so that a benchmark can take turns with it."""
         config = self.config
         with contextlib.ExitStack() as stack:
             batches = stack.enter_context(contextlib.closing(self.feed.batches(self.step)))
@@ -55,18 +63,25 @@ class Loop:
             images = self.stepper.method.backbone_images(self.feed.batch_sizes)
             self._throughput = Throughput(self.stepper.device, images, config.steps - self.step)
             stack.callback(self.checkpoints.wait)
+            traced = None
+            if config.profile:
+                traced = stack.enter_context(tracing(config.run_dir, config.steps - self.step, self.stepper.device))
             while not self.finished:
                 self._take_step(batches)
                 stopping = stop.agreed()
                 self._between_steps(stopping)
                 if stopping and not self.finished:
                     self.checkpoints.wait()
-                    return stop.acknowledge()
-        return 0
+                    self._status = stop.acknowledge()
+                    return
+                if traced:
+                    traced()
+                yield
 
     def _take_step(self, batches: Iterator[Batches]) -> None:
         began = time.perf_counter()
-        batch = next(batches)
+        with torch.profiler.record_function("data"):
+            batch = next(batches)
         waited = time.perf_counter() - began
         self._seed_dropout()
         values = self.stepper.step(batch, self.feed.step(self.step, self.stepper.method))
@@ -109,6 +124,7 @@ class Loop:
         self.checkpoints.raise_if_failed()
         if self._monitor and values:
             values["train/learning_rate"] = learning_rate(self.config.optim, self.step - 1, self.config.steps)
+            values |= memory_in_use(self.stepper.device)
             self._monitor.log_training(self.step, values, self._throughput.window())
 
     def _save(self) -> None:

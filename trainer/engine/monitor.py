@@ -9,6 +9,7 @@ from datetime import timedelta
 from pathlib import Path
 from typing import Any, Self
 
+import psutil
 import torch
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
@@ -70,6 +71,12 @@ class Throughput:
             "seconds_per_step": seconds / steps,
             "data_wait_share": waited / seconds,
         }
+
+
+def memory_in_use(device: torch.device) -> dict[str, float]:
+    """Of this process, in megabytes, under TensorBoard's names."""
+    on_device = {"memory/device_mb": torch.cuda.memory_reserved(device) / 1e6} if device.type == "cuda" else {}
+    return {"memory/host_mb": psutil.Process().memory_info().rss / 1e6} | on_device
 
 
 class Monitor:

@@ -2,6 +2,8 @@
 
 import contextlib
 import logging
+import os
+import shutil
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -27,6 +29,7 @@ from trainer.errors import InputError
 from trainer.evaluation.selection import Selection
 from trainer.methods import method_class, settings_class
 from trainer.methods.base import Method
+from trainer.models.backbones import Backbone
 from trainer.models.spec import ModelSpec
 
 _log = logging.getLogger(__name__)
@@ -53,6 +56,8 @@ def train(config: Config) -> Outcome:
         method = build_method(config, splits)
         if launch.deepspeed:
             _check_zero(config, method)
+        if config.compile:
+            _check_compile(config, launch, method)
         feed = Feed(config, splits, method.streams(), launch)
         native = concept_kernels.backend(launch.device) == "native"
         with explaining_lost_ranks(config):
@@ -94,6 +99,9 @@ def prepare_stepper(
     method_facts = method.setup(feed.images, feed.eval_view, config.seed)
     if resumed:
         method.load_state_dict(resumed.weights)
+    if config.compile:
+        for backbone in (module for module in method.modules() if isinstance(module, Backbone)):
+            backbone.compile_for_training()
     stepper = _stepper_class(launch, method)(accelerator, method.train(), config, launch.precision)
     stepper.restore(resumed.optimizer if resumed else None)
     return stepper, method_facts
@@ -146,6 +154,16 @@ def _check_zero(config: Config, method: Method) -> None:
         reason = "chooses the gradients and parameters of each update itself, and DeepSpeed updates all from one loss"
     if reason:
         raise InputError(f"{config.method} cannot run under ZeRO: it {reason}. Use DDP, as in launch/multi_gpu.yaml.")
+
+
+def _check_compile(config: Config, launch: Launch, method: Method) -> None:
+    reason = method.no_compile or ("takes its own gradients" if has_own_updates(method) else None)
+    if reason:
+        raise InputError(f"compile: {config.method} cannot be compiled, since it {reason}. Set --compile false.")
+    if launch.deepspeed:
+        raise InputError("compile is not supported under ZeRO. Set --compile false, or use DDP.")
+    if launch.device.type == "cpu" and not shutil.which(os.environ.get("CXX", "g++")):
+        raise InputError("compile needs a C++ compiler on a CPU, and there is none. Install g++, or leave it out.")
 
 
 def _stepper_class(launch: Launch, method: Method) -> type[Stepper]:

@@ -22,6 +22,8 @@ _MAY_CHANGE = (
     "precision",
     "loader",
     "workers",
+    "compile",
+    "profile",
     "checkpoint_every",
     "keep_checkpoints",
     "log_every",

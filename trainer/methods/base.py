@@ -108,6 +108,8 @@ class Method(nn.Module):
     """What `backbone: auto` means up to 32 pixels, and above."""
     no_zero: str | None = None
     """Why the method cannot run under ZeRO, as the end of a sentence that begins with "it"."""
+    no_compile: str | None = None
+    """Likewise, why its backbones cannot be compiled."""
 
     def __init__(self, spec: ModelSpec, settings: Any) -> None:
         super().__init__()

@@ -21,7 +21,7 @@ from trainer.models.discriminator import discriminator
 from trainer.models.spec import ModelSpec
 from trainer.objectives.alignment import adversarial_alignment
 from trainer.objectives.consistency import RunningMeans, class_consistency, concept_consistency, pseudo_labels
-from trainer.objectives.contrast import contrastive_loss
+from trainer.objectives.contrast import Narrowing, contrastive_loss
 from trainer.objectives.supervised import (
     accuracy,
     at_least_float32,
@@ -51,6 +51,8 @@ class Settings(Section):
     """Weight of NT-Xent between the student's and the teacher's concept embeddings."""
     temperature: PositiveFloat = 0.5
     """Temperature of NT-Xent."""
+    contrast_width: PositiveInt = 256
+    """Wider concept embeddings are projected to this many numbers for NT-Xent, which all ranks exchange."""
     lambda_class: NonNegativeFloat = 1.0
     """Weight of the teacher's confident classes on the target."""
     lambda_concepts: NonNegativeFloat = 1.0
@@ -77,6 +79,7 @@ class Unified(Method):
         self.student = copy.deepcopy(self.model)
         self.model.requires_grad_(False)
         self.discriminator = discriminator(self.model.width, settings.discriminator_width)
+        self.narrow = Narrowing(self.model.width, settings.contrast_width)
         self.class_shares = RunningMeans(2, spec.classes, rate=0.02)  # the teacher's, on the source and the target
         self.prototypes = RunningMeans(spec.classes, len(self.model.concept_names), rate=0.05)
 
@@ -124,7 +127,7 @@ class Unified(Method):
             concepts = torch.where(truth >= 0, truth, at_least_float32(concept_logits[:known]).sigmoid())
             terms["swap"] = concept_swap_loss(student, features[:known], concepts, labels)
         if settings.lambda_contrast:
-            by_stream = (values.unflatten(0, (-1, rows)) for values in (embedding, teacher.features))
+            by_stream = (self.narrow(values).unflatten(0, (-1, rows)) for values in (embedding, teacher.features))
             terms["contrast"] = contrastive_loss(*by_stream, settings.temperature)
         self.prototypes.add(torch.where(truth >= 0, truth, teacher.concepts[:known]), labels)
         if "target" in batches:

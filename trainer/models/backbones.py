@@ -3,7 +3,7 @@
 import inspect
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -25,13 +25,21 @@ class Backbone(nn.Module):
     def __init__(self, spec: ModelSpec, net: nn.Module, width: int, statistics: Sequence[Sequence[float]]) -> None:
         super().__init__()
         self.net, self.width = net, width
+        self._compiled: Callable[[Backbone, Tensor], Tensor] | None = None
         self.pretrained = spec.network.pretrained
         self.instance_norm = spec.network.instance_norm
         for name, own, chosen in zip(("mean", "std"), statistics, (spec.network.mean, spec.network.std), strict=True):
             self.register_buffer(name, torch.tensor(own if chosen is None else [chosen] * 3).view(1, 3, 1, 1))
 
     def forward(self, images: Tensor) -> Tensor:
+        # Evaluation has other batch sizes and few calls, so compiling it would cost more than it saves.
+        return self._compiled(self, images) if self._compiled and self.training else self._pooled(images)
+
+    def _pooled(self, images: Tensor) -> Tensor:
         return self.features(self._normalise(images))
+
+    def compile_for_training(self) -> None:
+        self._compiled = torch.compile(Backbone._pooled, dynamic=False)
 
     def feature_map(self, images: Tensor) -> Tensor:
         """[B, C, rows, columns]: the features before they are pooled."""

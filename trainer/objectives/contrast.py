@@ -2,7 +2,7 @@
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
 from concept_kernels import nt_xent
 from trainer.engine.collectives import group, sum_over_ranks
@@ -11,7 +11,23 @@ from trainer.objectives.supervised import at_least_float32
 
 def contrastive_loss(first: Tensor, second: Tensor, temperature: float) -> Tensor:
     """NT-Xent between two views [domains, N, d]. Negatives come from the same domain, on every rank."""
-    return nt_xent(first, second, temperature, group())
+    return nt_xent(first, second, temperature, group(), equal_shapes=True)
+
+
+class Narrowing(nn.Module):
+    """A fixed random projection to at most `width` numbers, which nearly keeps cosines.
+
+    Every rank gets every other's rows for NT-Xent, so their width decides how far a job scales.
+    """
+
+    matrix: Tensor | None
+
+    def __init__(self, inputs: int, width: int) -> None:
+        super().__init__()
+        self.register_buffer("matrix", torch.randn(width, inputs) / width**0.5 if inputs > width else None)
+
+    def forward(self, rows: Tensor) -> Tensor:
+        return rows if self.matrix is None else F.linear(rows, self.matrix)
 
 
 def fidelity_loss(concepts: Tensor, labels: Tensor, classes: int) -> Tensor:

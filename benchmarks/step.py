@@ -1,0 +1,123 @@
+"""Times whole training steps three ways: ours, the bare backbone, and a straightforward implementation.
+
+python -m benchmarks.step [--device cuda] [--cases NAME ...] [--compile] [--out DIR]
+"""
+
+import argparse
+import contextlib
+import gc
+import statistics
+import tempfile
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import timm
+import torch
+
+from benchmarks.straightforward import IMPLEMENTATIONS
+from benchmarks.timing import Work, hardware, seconds, write_csv
+from benchmarks.workload import make_images, make_loop
+from trainer.config import Config
+from trainer.engine.stepper import AUTOCAST_TYPES
+
+
+class Case(NamedTuple):
+    recipe: str
+    backbone: str
+    classes: int
+    concepts: int
+    cpu: tuple[int, int]
+    """The image size and the batch per domain."""
+    cuda: tuple[int, int]
+    trained: tuple[int, ...] = (2,)
+    """For each backbone, how many batches pass it forwards and backwards in a step."""
+    taught: int = 0
+    """How many batches pass a teacher, forwards only."""
+
+
+CASES = {
+    "resnet18": Case("concept_uda/mnist_usps", "resnet18", 10, 11, (32, 32), (32, 32)),
+    "resnet50": Case("concept_uda/waterbirds_200", "resnet50", 200, 112, (224, 8), (224, 128)),
+    "rce": Case("common/paper2_photos", "resnet34", 126, 1, (64, 24), (224, 24), trained=(6, 2)),
+    "unified": Case("common/unified_vit", "vit_small_patch16_224", 345, 0, (224, 8), (224, 128), taught=2),
+}
+_MIN_TURN_SECONDS = 1.0
+
+
+def floor(case: Case, config: Config, precision: str, device: torch.device) -> Work:
+    """The step's backbone passes and a fused optimiser, on images that are already in place."""
+    size, dtype, layout = int(config.data.image_size), AUTOCAST_TYPES[precision], torch.channels_last
+
+    def images(batches: int) -> torch.Tensor:
+        return torch.randn(batches * config.batch_size, 3, size, size, device=device).contiguous(memory_format=layout)
+
+    nets: Any = torch.nn.ModuleList(timm.create_model(case.backbone, num_classes=0) for _ in case.trained)
+    nets.to(device, memory_format=layout)
+    inputs, weak = [images(batches) for batches in case.trained], images(case.taught)
+    optimizer: torch.optim.Optimizer = torch.optim.Adam(nets.parameters(), 1e-5, fused=True)
+    if config.optim.name == "sgd":
+        optimizer = torch.optim.SGD(nets.parameters(), 1e-5, 0.9, nesterov=True, fused=True)
+    passes = [torch.compile(net, dynamic=False) if config.compile else net for net in nets]
+
+    def step() -> None:
+        with torch.autocast(device.type, dtype, enabled=dtype is not None):
+            if case.taught:
+                with torch.no_grad():
+                    passes[0](weak)
+            losses = [net(pixels).float().square().mean() for net, pixels in zip(passes, inputs, strict=True)]
+        torch.stack(losses).sum().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+    return step
+
+
+def measure(name: str, folder: Path, arguments: argparse.Namespace) -> dict[str, object]:
+    case, device = CASES[name], arguments.device
+    size, batch_size = getattr(case, device.type)
+    per_class = max(6 * (name == "rce"), 2000 // case.classes if size == 32 else 2)
+    settings = make_images(folder, case.classes, per_class, size if size == 32 else size * 8 // 7, case.concepts)
+    settings |= {"backbone": case.backbone, "data.image_size": size, "batch_size": batch_size, "select": "last"}
+    settings |= {"patience": 0, "steps": 10**6, "eval_every": 10**6, "checkpoint_every": 10**6}
+    # Photos are decoded in every step, as those of a set too large to keep would be.
+    settings |= {"loader": "auto" if size == 32 or device.type == "cuda" else "workers", "compile": arguments.compile}
+    loop = make_loop(case.recipe, settings | {"run_dir": folder / "run"}, device)
+    config, precision = loop.config, loop.stepper.precision
+    with contextlib.closing(loop.steps()) as steps:
+        works: dict[str, Work] = {"ours": lambda: next(steps), "floor": floor(case, config, precision, device)}
+        if config.method in IMPLEMENTATIONS:
+            works["straightforward"] = IMPLEMENTATIONS[config.method](config, device).step
+        for work in works.values():
+            seconds(work, device, calls=10 if device.type == "cuda" else 1)
+        # Long turns, so that what workers prepared during another's turn hardly counts.
+        calls = max(30 if device.type == "cuda" else 1, round(_MIN_TURN_SECONDS / seconds(works["ours"], device)))
+        rounds = [{key: seconds(work, device, calls) for key, work in works.items()} for _ in range(arguments.rounds)]
+    row: dict[str, object] = {"case": name, "method": config.method, "backbone": case.backbone, "pixels": size}
+    row |= {"batch_size": batch_size, "precision": precision, "loader": loop.feed.loader, "compiled": config.compile}
+    row |= {f"{key}_seconds": statistics.median(times[key] for times in rounds) for key in works}
+    for key, title in (("floor", "share_of_floor"), ("straightforward", "speed_over_straightforward")):
+        if key in works:
+            ratios = [times[key] / times["ours"] for times in rounds]
+            row |= {title: statistics.median(ratios), f"{title}_least": min(ratios), f"{title}_most": max(ratios)}
+    return row | {"hardware": hardware(device), "torch": torch.__version__}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--device", type=torch.device, default="cpu")
+    parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--compile", action="store_true", help="compile our backbones and the floor's")
+    parser.add_argument("--out", type=Path, default=Path(__file__).parent / "results")
+    arguments = parser.parse_args()
+    file, rows = arguments.out / f"step_{arguments.device.type}{'_compiled' * arguments.compile}.csv", []
+    for name in arguments.cases:
+        with tempfile.TemporaryDirectory() as folder:
+            rows.append(measure(name, Path(folder), arguments))
+        write_csv(file, rows)
+        gc.collect()
+    print(file.read_text())
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,54 @@
+"""What keeps the whole step fast, and the tools that measure it."""
+
+import argparse
+import functools
+import json
+
+import pytest
+import torch
+
+from benchmarks import scaling, step
+from tests.device_reads import ONLY_WHEN_LOGGING, WATCHED, noting_reads
+from tests.support import assert_same_state, run
+
+
+@pytest.mark.parametrize("case", list(WATCHED))
+def test_only_a_step_that_logs_reads_from_the_device(task, tmp_path, case):
+    with noting_reads(tmp_path / "reads"):
+        run(task, tmp_path / "run", WATCHED[case])
+    assert (tmp_path / "reads").read_text() == ONLY_WHEN_LOGGING
+
+
+@pytest.mark.parametrize(("steps", "traced"), [(7, 5), (2, 2)])
+def test_profile_writes_a_trace_of_whole_steps(task, tmp_path, steps, traced):
+    run(task, tmp_path, {"profile": True, "steps": steps})
+    names = [event.get("name") for event in json.loads((tmp_path / "profile/rank-0.json").read_text())["traceEvents"]]
+    assert names.count("data") == names.count("Optimizer.step#Adam.step") == traced
+
+
+@pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.gpu)])
+def test_compiled_backbones_train_the_same_weights_under_the_same_names(task, tmp_path, monkeypatch, backend):
+    # Generating CPU code takes minutes, so without a GPU the graphs are traced and then run as they are.
+    monkeypatch.setattr(torch, "compile", functools.partial(torch.compile, backend=backend))
+    settings = {"method": "source_target", "optim.name": "sgd", "steps": 2, "precision": "fp32"}
+    graphs = torch._dynamo.utils.counters["stats"]["unique_graphs"]
+    run(task, tmp_path / "compiled", settings | {"compile": True})
+    assert torch._dynamo.utils.counters["stats"]["unique_graphs"] == graphs + 1
+    run(task, tmp_path / "plain", settings)
+    assert_same_state(tmp_path / "compiled", tmp_path / "plain", 1e-5 if backend == "aot_eager" else 1e-2)
+
+
+@pytest.mark.parametrize("name", ["resnet18", "rce"])
+def test_the_step_benchmark_runs_all_three(tmp_path, monkeypatch, name):
+    small = step.CASES[name]._replace(backbone="test_resnet", classes=3, cpu=(40, 4))
+    monkeypatch.setitem(step.CASES, name, small)
+    monkeypatch.setattr(step, "_MIN_TURN_SECONDS", 0)
+    monkeypatch.setenv("CONCEPTSHIFT_DATA_CACHE", "")  # the benchmark sets it, and this puts it back
+    row = step.measure(name, tmp_path, argparse.Namespace(device=torch.device("cpu"), rounds=1, compile=False))
+    assert row["share_of_floor"] == pytest.approx(row["floor_seconds"] / row["ours_seconds"])
+    assert row["speed_over_straightforward"] == pytest.approx(row["straightforward_seconds"] / row["ours_seconds"])
+
+
+def test_the_projection_prices_an_all_reduce_within_a_node_as_a_ring():
+    speed, delay = scaling.WITHIN_NODE
+    assert scaling.message_seconds("allreduce", 1, 8e9, 8) == pytest.approx(14 * (delay + 1e9 / speed))

@@ -1,0 +1,150 @@
+"""unified against literal float64 readings of its losses and running state."""
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+import trainer
+from tests.kernels.support import simclr_loss
+from tests.support import random_batch, run, spec, state_of
+from trainer.methods.base import Step
+from trainer.methods.unified import Settings, Unified
+from trainer.objectives.consistency import RunningMeans, pseudo_labels
+from trainer.objectives.contrast import Narrowing
+
+VIEWS, ROWS = ("train", "strong"), 6
+UNIFIED = {"method": "unified", "backbone": "compact"}
+
+
+def binary_cross_entropy(predicted, wanted):
+    return -(wanted * predicted.log() + (1 - wanted) * (1 - predicted).log())
+
+
+def test_every_loss_equals_its_formula():
+    torch.manual_seed(0)
+    method = Unified(spec(concepts=3), Settings(discovered=2, embedding_size=4, balance=1.5)).double()
+    student = method.student
+    with torch.no_grad():
+        method.model.head.weight.normal_(0, 2)
+        method.class_shares.totals.copy_(torch.tensor([[0.25, 0.25, 0.25, 0.25, 1], [0.7, 0.2, 0.05, 0.05, 1]]))
+        method.prototypes.totals.uniform_()[:, -1] = 1
+    source, target = random_batch(ROWS, VIEWS, classes=4, concepts=3), random_batch(ROWS, VIEWS)
+    source.concepts[1, 2] = -1
+    weak, strong = (torch.cat([source.views[view], target.views[view]]) for view in VIEWS)
+    teacher, own = method.model(weak), student(strong)
+    odds = teacher.logits[ROWS:].exp() * torch.tensor([1 / 1.5, 1.25, 1.5, 1.5])
+    confidence, guesses = (odds / odds.sum(1, keepdim=True)).max(1)
+    method.settings.threshold = float(confidence.quantile(0.5))
+    sure = confidence >= method.settings.threshold
+
+    known = source.concepts >= 0
+    concepts = own.concepts.double()
+    lent = concepts[:ROWS].clone()
+    lent[:, :3][known] = source.concepts[known].double()
+    positive, negative = student.encode(strong)[:ROWS].chunk(2, 2)
+    shares = lent.roll(1, 0)[..., None]
+    swapped = student.head((shares * positive + (1 - shares) * negative).flatten(1))
+    halves = zip(own.features.chunk(2), teacher.features.chunk(2), strict=True)
+    expected = {
+        "class": -own.logits.log_softmax(1)[range(ROWS), source.labels].mean(),
+        "concept": binary_cross_entropy(concepts[:ROWS, :3], source.concepts)[known].mean(),
+        "swap": -swapped.log_softmax(1)[range(ROWS), source.labels.roll(1)].mean(),
+        "contrast": sum(simclr_loss(first, second, 0.5) for first, second in halves) / 2,
+        "class_consistency": -own.logits[ROWS:].log_softmax(1)[range(ROWS), guesses][sure].sum() / ROWS,
+        "concept_consistency": binary_cross_entropy(concepts[ROWS:], teacher.concepts[ROWS:])[sure].mean() / 2,
+        "grounding": binary_cross_entropy(concepts[ROWS:], method.prototypes.means[guesses])[sure].mean() / 2,
+    }
+    losses = method({"source": source, "target": target}, Step(5, 10, None))
+    torch.testing.assert_close({name: losses.terms[name] for name in expected}, expected, rtol=1e-5, atol=0)
+    losses.total().backward()
+    assert all((p.grad is not None) == p.requires_grad for p in method.parameters())
+    assert all(p.grad is None for p in method.model.parameters())
+    counted = torch.cat([source.labels, guesses[sure]]).bincount(minlength=4)
+    assert torch.equal(method.prototypes.pending[:, -1], counted.double())
+
+
+@given(seed=st.integers(0, 99), rate=st.floats(0.01, 0.9))
+def test_a_running_mean_fades_only_in_steps_that_meet_its_group(seed, rate):
+    random, means, past = np.random.default_rng(seed), RunningMeans(4, 2, rate), {}
+    for _ in range(6):
+        rows, groups, counted = random.random((5, 2)), random.integers(4, size=5), random.random(5) < 0.6
+        means.add(*map(torch.from_numpy, (rows, groups, counted)))
+        means.update()
+        for group in set(groups[counted]):
+            faded = [(row, weight * (1 - rate)) for row, weight in past.get(group, [])]
+            past[group] = faded + [(row, 1) for row in rows[counted & (groups == group)]]
+    assert means.seen.tolist() == [group in past for group in range(4)]
+    for group, pairs in past.items():
+        rows, weights = zip(*pairs, strict=True)
+        np.testing.assert_allclose(means.means[group], np.average(rows, 0, weights), rtol=1e-4)
+
+
+def test_balancing_settles_doubt_but_cannot_summon_an_absent_class():
+    shares = torch.tensor([[0.5, 0.5], [1.0, 0.0]])
+    guess = pseudo_labels(torch.tensor([[0.6, 0.4], [0.999, 0.001]]).log(), shares, balance=10, threshold=0.8)
+    assert guess.labels.tolist() == [1, 0] and guess.confident.all()
+
+
+def test_narrowing_nearly_keeps_cosines():
+    torch.manual_seed(0)
+    first = torch.randn(50, 3000)
+    second = first + torch.linspace(0, 3, 50)[:, None] * torch.randn(50, 3000)
+    narrow = Narrowing(3000, 256)
+    assert narrow(first).shape == (50, 256)
+    error = torch.cosine_similarity(narrow(first), narrow(second)) - torch.cosine_similarity(first, second)
+    assert error.abs().mean() < 0.06
+
+
+def test_the_stored_model_is_the_running_average_of_the_student(task, tmp_path):
+    settings = UNIFIED | {"optim.schedule": "constant", "unified.teacher_decay": 0.15}
+    run(task, tmp_path, settings | {"steps": 3})
+    before = state_of(tmp_path)
+    run(task, tmp_path, settings | {"steps": 4})
+    expected = 0.15 * before["model.head.weight"] + 0.85 * state_of(tmp_path)["student.head.weight"]
+    torch.testing.assert_close(trainer.load(tmp_path).model.head.weight, expected)
+
+
+@pytest.mark.parametrize(
+    ("changes", "labelled", "discovered"),
+    [
+        ({}, 3, 1),
+        ({"unified.discovered": 0, "data.target": "null"}, 3, 0),
+        ({"data.concepts": "null", "data.shots": 1}, 0, 16),
+    ],
+)
+def test_it_learns_from_what_the_user_has(task, tmp_path, changes, labelled, discovered):
+    metrics = run(task, tmp_path, UNIFIED | {"steps": 70, "optim.warmup_steps": 5, "optim.lr": 0.004} | changes)
+    model = trainer.load(tmp_path)
+    assert (model.model.labelled_concepts, len(model.concept_names)) == (labelled, labelled + discovered)
+    assert metrics["target"]["accuracy"] > 0.8
+    explanation = model.explain(next((task / "test" / "one").iterdir()))
+    assert sum(explanation.contributions.values()) + explanation.bias == pytest.approx(explanation.logit, abs=1e-4)
+
+
+def test_target_labels_change_no_weight(task, tmp_path):
+    run(task, tmp_path / "with", UNIFIED)
+    run(task, tmp_path / "without", UNIFIED | {"data.target": f"{task / 'target'}:unlabelled", "data.test": "null"})
+    torch.testing.assert_close(state_of(tmp_path / "with"), state_of(tmp_path / "without"), rtol=0, atol=0)
+
+
+def test_absent_classes_leave_the_target_and_the_test_set(task, tmp_path):
+    metrics = run(task, tmp_path, UNIFIED | {"steps": 1, "data.absent_classes": "[one, three]"})
+    assert set(metrics["target"]["class_accuracy"]) == {"zero", "two"}
+    kept = sum(len(list((task / "target" / name).iterdir())) for name in ("zero", "two"))
+    assert metrics["data"]["images"]["target"] == kept
+
+
+def test_a_strong_view_that_augments_nothing_is_named(task, tmp_path, caplog, monkeypatch):
+    monkeypatch.setattr(trainer.engine.feed._log, "handlers", [caplog.handler])
+    run(
+        task,
+        tmp_path,
+        UNIFIED
+        | {"steps": 1, "config": "common/own_data", "views.strong.scale": "null"}
+        | {
+            f"views.strong.{name}": 0 for name in ("jitter", "brightness", "contrast", "saturation", "hue", "greyscale")
+        },
+    )
+    assert "views.strong augments nothing" in caplog.text
