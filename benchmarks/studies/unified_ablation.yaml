@@ -19,3 +19,11 @@ rows:
   - {name: 'USPS: no class consistency', recipe: unified/mnist_usps_cpu, settings: {data.development: 1500, steps: 500, eval_every: 500, unified.lambda_class: 0}}
   - {name: 'USPS: no balancing', recipe: unified/mnist_usps_cpu, settings: {data.development: 1500, steps: 500, eval_every: 500, unified.balance: 1}}
   - {name: 'USPS: no averaging', recipe: unified/mnist_usps_cpu, settings: {data.development: 1500, steps: 500, eval_every: 500, unified.teacher_decay: 0}}
+  - {name: 'MNIST-M: all parts', recipe: unified/mnist_mnistm_cpu, settings: {data.development: 1000, steps: 800, eval_every: 800}}
+  - {name: 'MNIST-M: no alignment', recipe: unified/mnist_mnistm_cpu, settings: {data.development: 1000, steps: 800, eval_every: 800, unified.lambda_d: 0}}
+  - {name: 'MNIST-M: no contrast', recipe: unified/mnist_mnistm_cpu, settings: {data.development: 1000, steps: 800, eval_every: 800, unified.lambda_contrast: 0}}
+  - {name: 'MNIST-M: no grounding', recipe: unified/mnist_mnistm_cpu, settings: {data.development: 1000, steps: 800, eval_every: 800, unified.lambda_grounding: 0}}
+  - {name: 'MNIST-M: no concept consistency', recipe: unified/mnist_mnistm_cpu, settings: {data.development: 1000, steps: 800, eval_every: 800, unified.lambda_concepts: 0}}
+  - {name: 'MNIST-M: no class consistency', recipe: unified/mnist_mnistm_cpu, settings: {data.development: 1000, steps: 800, eval_every: 800, unified.lambda_class: 0}}
+  - {name: 'MNIST-M: no balancing', recipe: unified/mnist_mnistm_cpu, settings: {data.development: 1000, steps: 800, eval_every: 800, unified.balance: 1}}
+  - {name: 'MNIST-M: no averaging', recipe: unified/mnist_mnistm_cpu, settings: {data.development: 1000, steps: 800, eval_every: 800, unified.teacher_decay: 0}}

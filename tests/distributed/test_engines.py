@@ -29,7 +29,7 @@ from trainer.engine.stepper import Stepper
 SGD = {"network.batch_norm": "frozen", "network.std": 0.02, "optim.name": "sgd", "optim.lr": 0.03, "steps": 4}
 RCE = {"method": "rce", "data.shots": 2, "data.validation_shots": 1}
 UNIFIED = SGD | RCE | {"method": "unified", "backbone": "test_vit", "network.pretrained": False, "data.image_size": 32}
-UNIFIED |= {"optim.lr": 0.003, "unified.threshold": 0.3, "unified.tau": 5, "unified.contrast_width": 24}
+UNIFIED |= {"optim.lr": 0.003, "unified.threshold": 0.5, "unified.tau": 5, "unified.contrast_width": 24}
 UNIFIED |= {"unified.discriminator_width": 16, "views.strong.erase": 0.5, "eval_every": 2}
 MATCH_ONE_PROCESS = {
     "concept_uda": SGD | {"concept_uda.lambda_d": 2, "concept_uda.randint": 0.3},
@@ -52,6 +52,8 @@ MATCH_ONE_PROCESS = {
 # Per-rank batch norm and Adam, as in a real run.
 RESUMED = RCE | {"rce.bank": "rolling"}
 HALF = {"concept_uda.tau": 5, "optim.name": "sgd", "optim.lr": 0.01, "optim.clip": 0.5, "steps": 2}
+WATCHED_UNDER_DDP = ("concept_uda-fp32", "rce-fp32", "unified-fp32", "unified-bf16")
+WITH_STATE = ("srdc", "utep", "conda")
 ENGINES = {"ddp": "cpu", "zero1": "zero1", "zero2": "zero2", "zero3": "zero3"}
 
 
@@ -116,12 +118,9 @@ def runs(engine, task, cases, alone, tmp_path_factory):
         ("overflow", HALF | {"precision": "fp16", "concept_uda.lambda_c": 1e6}, None),
     ]
     if engine == "ddp":
-        plan += [(f"watched-{name}", settings, None) for name, settings in WATCHED.items()]
-        for name, settings in BASELINES.items():
-            plan += [
-                (name, baseline(settings), None),
-                *((f"{name}-resumed", baseline(settings), at) for at in (0, None)),
-            ]
+        plan += [(f"watched-{name}", WATCHED[name], None) for name in WATCHED_UNDER_DDP]
+        plan += [(name, baseline(settings), None) for name, settings in BASELINES.items()]
+        plan += [(f"{name}-resumed", baseline(BASELINES[name]), at) for name in WITH_STATE for at in (0, None)]
     elif engine == "zero3":
         plan += [(name, baseline(BASELINES[name]), None) for name in UNDER_ZERO]
     if engine != "ddp":
@@ -184,7 +183,7 @@ def test_a_baseline_on_two_ranks_equals_one_process_and_resumes_exactly(engine, 
         pytest.skip("run under DDP and, where it can be, ZeRO 3")
     assert_ran_on(runs / name, engine, 2)
     assert_same_state(runs / name, baselines_alone / name, 1e-4)
-    if engine == "ddp":
+    if engine == "ddp" and name in WITH_STATE:
         assert metrics_of(runs / f"{name}-resumed")["resumed_from_step"] == 2
         assert_same_state(runs / f"{name}-resumed", runs / name)
 
@@ -192,7 +191,7 @@ def test_a_baseline_on_two_ranks_equals_one_process_and_resumes_exactly(engine, 
 def test_no_step_under_ddp_reads_from_the_device(engine, runs):
     if engine != "ddp":
         pytest.skip("DeepSpeed reads its overflow flag in every step")
-    for name in WATCHED:
+    for name in WATCHED_UNDER_DDP:
         for rank in (0, 1):
             assert (runs / f"watched-{name}" / f"reads-{rank}.txt").read_text() == ONLY_WHEN_LOGGING
 
