@@ -21,6 +21,7 @@ from benchmarks.timing import write_csv
 from data_shards import eval_batches
 from trainer.engine.splits import open_splits
 from trainer.models.classifier import Classifier
+from trainer.models.concept_embedding import ConceptEmbeddingModel
 from trainer.recipes import load_config
 
 FLIPPED = 3
@@ -38,7 +39,8 @@ def changed_by_flipping(model: Classifier, codes: Tensor, priorities: Tensor) ->
 def measure(run_dir: Path, data_root: Path) -> dict[str, float]:
     predictor = trainer.load(run_dir, "cpu")
     config = load_config(["--config", str(run_dir / "config.yaml"), "--data.root", str(data_root)])
-    model, test = predictor.model, open_splits(config.data, needs_concept_labels=False).test
+    splits = open_splits(config.data, needs_concept_labels=False)
+    model, test = predictor.model, splits.test
     assert test is not None, "the run has no test images"
     codes = torch.cat(
         [model.encode(batch.views["eval"]) for batch in eval_batches(test, predictor.view, 64, device="cpu")]
@@ -51,6 +53,9 @@ def measure(run_dir: Path, data_root: Path) -> dict[str, float]:
         truth = torch.nn.functional.pad(truth, (0, own.concepts.shape[1] - truth.shape[1]), value=-1)
         corrected = model.decide(codes, truth.clamp(min=0), truth >= 0).logits.argmax(1)
         return figures | {"every_concept_corrected": float(np.mean(corrected.numpy() == test.labels))}
+    labelled = [images for images in (splits.source, splits.labelled) if images is not None]
+    seen = np.concatenate([predictor.outputs(images).concepts for images in labelled])
+    labels = np.concatenate([images.labels for images in labelled])
     probe = make_pipeline(StandardScaler(), LogisticRegression(max_iter=1000))
     contributions = torch.stack(
         [model.contributions(code[None], int(y))[0] for code, y in zip(codes, answers, strict=True)]
@@ -58,9 +63,7 @@ def measure(run_dir: Path, data_root: Path) -> dict[str, float]:
     torch.manual_seed(0)
     at_random = [changed_by_flipping(model, codes, torch.rand_like(contributions)) for _ in range(10)]
     return figures | {
-        "probe_fitted_to_the_heads_answers": float(
-            np.mean(probe.fit(own.concepts, answers).predict(own.concepts) == test.labels)
-        ),
+        "probe_on_training_labels": float(probe.fit(seen, labels).score(own.concepts.numpy(), test.labels)),
         "probe_cross_validated": float(cross_val_score(probe, own.concepts.numpy(), test.labels, cv=5).mean()),
         "changed_by_top_three": changed_by_flipping(model, codes, contributions),
         "changed_by_random_three": float(np.mean(at_random)),
@@ -78,7 +81,7 @@ def main() -> None:
         for row in Study.model_validate(yaml.safe_load(arguments.study.read_bytes())).rows
         for seed in row.seeds
         if ((folder := run_folder(arguments.runs, row, seed)) / "metrics.json").exists()
-        and trainer.load(folder, "cpu").model.class_reads_concepts
+        and isinstance(trainer.load(folder, "cpu").model, ConceptEmbeddingModel)
     ]
     file = Path(__file__).parent / "results" / f"{arguments.study.stem}_concept_use.csv"
     write_csv(file, rows)

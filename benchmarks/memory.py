@@ -1,6 +1,6 @@
 """Trains a small `unified` for 10,000 steps, with logs, checkpoints and evaluations, and reads back its memory.
 
-python -m benchmarks.memory [--steps N] [--out DIR]
+python -m benchmarks.memory [--out DIR]
 """
 
 import argparse
@@ -14,26 +14,26 @@ from benchmarks.timing import write_csv
 from trainer.engine.run import train
 from trainer.recipes import load_config
 
+STEPS = 10_000
 SMALL = ["--config=demo", "--backbone=small", "--batch_size=2", "--data.image_size=8", "--eval_every=500"]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--steps", type=int, default=10_000)
     parser.add_argument("--out", type=Path, default=Path(__file__).parent / "results")
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
-        train(load_config([*SMALL, "--checkpoint_every=500", f"--steps={arguments.steps}", f"--run_dir={folder}"]))
+        train(load_config([*SMALL, "--checkpoint_every=500", f"--steps={STEPS}", f"--run_dir={folder}"]))
         log = EventAccumulator(f"{folder}/tensorboard").Reload()
     curves = {tag.removeprefix("memory/"): log.Scalars(tag) for tag in log.Tags()["scalars"] if "memory/" in tag}
-    tenth = arguments.steps // 10
+    tenth = STEPS // 10
     rows = [
         {"up_to_step": end}
         | {
             name: statistics.median(p.value for p in curve if end - tenth < p.step <= end)
             for name, curve in curves.items()
         }
-        for end in range(tenth, arguments.steps + 1, tenth)
+        for end in range(tenth, STEPS + 1, tenth)
     ]
     write_csv(arguments.out / "memory.csv", rows)
     print((arguments.out / "memory.csv").read_text())

@@ -17,6 +17,8 @@ import torch
 from benchmarks.straightforward import IMPLEMENTATIONS
 from benchmarks.timing import Work, hardware, seconds, write_csv
 from benchmarks.workload import make_images, make_loop
+from data_shards.loaders.workers import default_workers
+from data_shards.processes import TASKS_AHEAD
 from trainer.config import Config
 from trainer.engine.stepper import AUTOCAST_TYPES
 
@@ -72,6 +74,13 @@ def floor(case: Case, config: Config, precision: str, device: torch.device) -> W
     return step
 
 
+def turn(work: Work, calls: int, device: torch.device) -> float:
+    """Seconds a step, once the batches that workers prepared during the others' turns are used up."""
+    for _ in range(TASKS_AHEAD * default_workers(device) if device.type == "cuda" else 0):
+        work()
+    return seconds(work, device, calls)
+
+
 def measure(name: str, folder: Path, arguments: argparse.Namespace) -> dict[str, object]:
     case, device = CASES[name], arguments.device
     size, batch_size = getattr(case, device.type)
@@ -81,6 +90,8 @@ def measure(name: str, folder: Path, arguments: argparse.Namespace) -> dict[str,
     settings |= {"patience": 0, "steps": 10**6, "eval_every": 10**6, "checkpoint_every": 10**6}
     # Photos are decoded in every step, as those of a set too large to keep would be.
     settings |= {"loader": "auto" if size == 32 or device.type == "cuda" else "workers", "compile": arguments.compile}
+    if device.type == "cpu":
+        settings["workers"] = 0  # or decoding would hide in the others' turns
     loop = make_loop(case.recipe, settings | {"run_dir": folder / "run"}, device)
     config, precision = loop.config, loop.stepper.precision
     with contextlib.closing(loop.steps()) as steps:
@@ -89,9 +100,9 @@ def measure(name: str, folder: Path, arguments: argparse.Namespace) -> dict[str,
             works["straightforward"] = IMPLEMENTATIONS[config.method](config, device).step
         for work in works.values():
             seconds(work, device, calls=10 if device.type == "cuda" else 1)
-        # Long turns, so that what workers prepared during another's turn hardly counts.
         calls = max(30 if device.type == "cuda" else 1, round(_MIN_TURN_SECONDS / seconds(works["ours"], device)))
-        rounds = [{key: seconds(work, device, calls) for key, work in works.items()} for _ in range(arguments.rounds)]
+        config.log_every = min(config.log_every, calls)  # so that every turn logs
+        rounds = [{key: turn(work, calls, device) for key, work in works.items()} for _ in range(arguments.rounds)]
     row: dict[str, object] = {"case": name, "method": config.method, "backbone": case.backbone, "pixels": size}
     row |= {"batch_size": batch_size, "precision": precision, "loader": loop.feed.loader, "compiled": config.compile}
     row |= {f"{key}_seconds": statistics.median(times[key] for times in rounds) for key in works}

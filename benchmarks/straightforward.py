@@ -47,7 +47,8 @@ def transform(view: View) -> v2.Compose:
 
 def endless(images: Any, batch_size: int, device: torch.device) -> Iterator[Any]:
     """Two of these share the worker processes that our loader gets."""
-    workers, pinned = default_workers(device) // 2, device.type == "cuda"
+    pinned = device.type == "cuda"
+    workers = default_workers(device) // 2 if pinned else 0
     sampler = torch.utils.data.RandomSampler(images, num_samples=10**9)
     return iter(DataLoader(images, batch_size, sampler=sampler, num_workers=workers, pin_memory=pinned))
 

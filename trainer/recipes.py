@@ -23,6 +23,7 @@ def shipped_folder(installed_name: str, checkout_name: str) -> Path:
 
 
 RECIPES = shipped_folder("recipe_files", "configs")
+DEMO = RECIPES / "demo.yaml"
 
 
 def recipe_names() -> list[str]:
@@ -40,8 +41,10 @@ def load_config(arguments: Sequence[str]) -> Config:
         name = flags.get("method", "")
         file = RECIPES / "common" / ("own_data_unified.yaml" if name == "unified" else "own_data.yaml")
     else:
-        file, name = RECIPES / "demo.yaml", "demo"
-    values = _read_recipe(file, flags) | {key: _flag_value(key, text) for key, text in flags.items()}
+        file, name = DEMO, "demo"
+    given = {key: _flag_value(key, text) for key, text in flags.items()}
+    demo = _demo_for({"run_dir": f"runs/{name}"} | _read_recipe(file, demo=None) | given)
+    values = _read_recipe(file, demo) | given
     values.setdefault("run_dir", f"runs/{name or values['method']}")
     return build_config(values)
 
@@ -145,16 +148,22 @@ def _find_recipe(name: str, beside: Path) -> Path:
     )
 
 
-def _means_another_method(overrides: Mapping[str, Any]) -> bool:
-    if "method" in overrides:
-        return overrides["method"] != "unified"
-    return any(key.startswith("concept_uda.") for key in overrides)
+def _demo_for(choices: Mapping[str, Any]) -> Path:
+    """The demo's views and network suit `unified` alone, so other methods have their own form of it."""
+    method = choices.get("method")
+    if method is None:
+        begun = Path(str(choices["run_dir"]), "config.yaml").expanduser()
+        resumes = begun.is_file() and b"\nmethod: concept_uda\n" in begun.read_bytes()
+        method = "concept_uda" if resumes or any(key.startswith("concept_uda.") for key in choices) else "unified"
+    return DEMO if method == "unified" else RECIPES / "concept_uda" / "demo.yaml"
 
 
-def _read_recipe(file: Path, overrides: Mapping[str, Any], children: tuple[Path, ...] = ()) -> dict[str, Any]:
-    """A recipe's flat settings, over those of the recipes that it `extends`. `overrides` will be laid over them."""
-    if file == RECIPES / "demo.yaml" and _means_another_method(overrides):
-        file = RECIPES / "concept_uda" / "demo.yaml"  # the demo's own views and network suit unified alone
+def _read_recipe(file: Path, demo: Path | None, children: tuple[Path, ...] = ()) -> dict[str, Any]:
+    """A recipe's flat settings, over those of the recipes that it `extends`. `demo` is read in the demo's place."""
+    if file == DEMO:
+        if demo is None:
+            return {}
+        file = demo
     if file.resolve() in children:
         raise InputError(f"{file} extends itself. Remove the loop from its `extends` lines.")
     try:
@@ -164,11 +173,10 @@ def _read_recipe(file: Path, overrides: Mapping[str, Any], children: tuple[Path,
     if not isinstance(values, dict):
         raise InputError(f"{file} must hold `key: value` lines.")
     parents = values.pop("extends", [])
-    own, lineage = flatten(values), (*children, file.resolve())
     inherited: dict[str, Any] = {}
     for parent in parents if isinstance(parents, list) else [parents]:
-        inherited |= _read_recipe(_find_recipe(str(parent), file.parent), {**own, **overrides}, lineage)
-    return inherited | own
+        inherited |= _read_recipe(_find_recipe(str(parent), file.parent), demo, (*children, file.resolve()))
+    return inherited | flatten(values)
 
 
 def _all_fields() -> dict[str, Any]:

@@ -3,14 +3,14 @@ columns:
   Accuracy %: development.accuracy
   Concept F1 %: development.concept_f1
 rows:
-  - {name: 'Demo: all parts', recipe: demo, settings: {data.development: 200, steps: 500, eval_every: 500}}
-  - {name: 'Demo: no alignment', recipe: demo, settings: {data.development: 200, steps: 500, eval_every: 500, unified.lambda_d: 0}}
-  - {name: 'Demo: no contrast', recipe: demo, settings: {data.development: 200, steps: 500, eval_every: 500, unified.lambda_contrast: 0}}
-  - {name: 'Demo: no grounding', recipe: demo, settings: {data.development: 200, steps: 500, eval_every: 500, unified.lambda_grounding: 0}}
-  - {name: 'Demo: no concept consistency', recipe: demo, settings: {data.development: 200, steps: 500, eval_every: 500, unified.lambda_concepts: 0}}
-  - {name: 'Demo: no class consistency', recipe: demo, settings: {data.development: 200, steps: 500, eval_every: 500, unified.lambda_class: 0}}
-  - {name: 'Demo: no balancing', recipe: demo, settings: {data.development: 200, steps: 500, eval_every: 500, unified.balance: 1}}
-  - {name: 'Demo: no averaging', recipe: demo, settings: {data.development: 200, steps: 500, eval_every: 500, unified.teacher_decay: 0}}
+  - {name: 'Demo: all parts', recipe: demo, settings: {data.development: 200, data.source_validation: 0, steps: 500, eval_every: 500}}
+  - {name: 'Demo: no alignment', recipe: demo, settings: {data.development: 200, data.source_validation: 0, steps: 500, eval_every: 500, unified.lambda_d: 0}}
+  - {name: 'Demo: no contrast', recipe: demo, settings: {data.development: 200, data.source_validation: 0, steps: 500, eval_every: 500, unified.lambda_contrast: 0}}
+  - {name: 'Demo: no grounding', recipe: demo, settings: {data.development: 200, data.source_validation: 0, steps: 500, eval_every: 500, unified.lambda_grounding: 0}}
+  - {name: 'Demo: no concept consistency', recipe: demo, settings: {data.development: 200, data.source_validation: 0, steps: 500, eval_every: 500, unified.lambda_concepts: 0}}
+  - {name: 'Demo: no class consistency', recipe: demo, settings: {data.development: 200, data.source_validation: 0, steps: 500, eval_every: 500, unified.lambda_class: 0}}
+  - {name: 'Demo: no balancing', recipe: demo, settings: {data.development: 200, data.source_validation: 0, steps: 500, eval_every: 500, unified.balance: 1}}
+  - {name: 'Demo: no averaging', recipe: demo, settings: {data.development: 200, data.source_validation: 0, steps: 500, eval_every: 500, unified.teacher_decay: 0}}
   - {name: 'USPS: all parts', recipe: unified/mnist_usps_cpu, settings: {data.development: 1500, steps: 500, eval_every: 500}}
   - {name: 'USPS: no alignment', recipe: unified/mnist_usps_cpu, settings: {data.development: 1500, steps: 500, eval_every: 500, unified.lambda_d: 0}}
   - {name: 'USPS: no contrast', recipe: unified/mnist_usps_cpu, settings: {data.development: 1500, steps: 500, eval_every: 500, unified.lambda_contrast: 0}}

@@ -1,8 +1,9 @@
+# The settings of `unified` for every digit task, on two CPU cores.
 method: unified
 backbone: compact
 batch_size: 32
-steps: 1200
-eval_every: 300
+steps: 2000
+eval_every: 1000
 checkpoint_every: 1000
 data: {image_size: 32}
 network: {instance_norm: true}

@@ -25,6 +25,7 @@ def runs(awkward_task, tmp_path_factory):
     run(awkward_task, folder / "concept_uda", shared | {"steps": 120, "concept_uda.embedding_size": 32})
     run(awkward_task, folder / "rce", shared | {"steps": 20, "method": "rce", "data.shots": 1, "rce.concepts": 13})
     run(awkward_task, folder / "source_target", {"method": "source_target", "data.test": "null"})
+    run(awkward_task, folder / "unified", {"method": "unified", "backbone": "compact"})
     return folder
 
 

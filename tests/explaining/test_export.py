@@ -20,7 +20,7 @@ print(json.dumps([probabilities.tolist(), concepts.tolist(), json.loads(files["c
 """
 
 
-@pytest.mark.parametrize("method", ["concept_uda", "rce", "source_target"])
+@pytest.mark.parametrize("method", ["unified", "rce", "source_target"])
 def test_onnxruntime_matches_torch_at_any_batch_size(runs, image, tmp_path, method):
     onnxruntime = pytest.importorskip("onnxruntime")
     assert main(["export", str(runs / method), "--out", str(tmp_path / "model.onnx")]) == 0

@@ -12,13 +12,18 @@ import torch
 
 import trainer
 from benchmarks.workload import make_trainer
+from data_shards import open_images
 from tests.small_baselines import BASELINES, UNDER_ZERO
 from tests.support import CLASSES, TEST_IMAGES, assert_same_state, checkpoints_of, flags, run
 from trainer.cli import main
+from trainer.errors import InputError
 from trainer.files import remove
 from trainer.methods import method_files
 
-WITH_REPORT = ("cbm", "dann_concepts", "senn", "conda")  # one of each kind of explanation
+WITH_REPORT = (
+    "dann_concepts",
+    "conda",
+)  # concepts beside the class, and some that are labelled among some that are not
 
 
 def trainer_of(task, settings):
@@ -52,6 +57,16 @@ def test_it_resumes_exactly_predicts_and_explains(task, tmp_path, name):
     if name in WITH_REPORT:
         model.report(tmp_path / "report.html")
         assert model.concept_names[0] in (tmp_path / "report.html").read_text()
+
+
+def test_discovered_concepts_are_never_corrected_with_the_datas_labels(task, tmp_path):
+    settings = {"method": "senn", "senn.concepts": 2, "steps": 1}
+    run(task, tmp_path, settings | {"backbone": "test_vit", "network.pretrained": False})  # its attention is fused
+    model = trainer.load(tmp_path)
+    with pytest.raises(InputError, match="need a model with labelled concepts"):
+        model.intervention_curves(open_images(str(task / "test"), concepts=task / "concepts.csv"))
+    model.report(tmp_path / "report.html")
+    assert "concept_1" in (tmp_path / "report.html").read_text()
 
 
 @pytest.mark.parametrize("name", [name for name in BASELINES if name not in UNDER_ZERO])

@@ -33,13 +33,19 @@ def test_own_data_drops_the_demos_data():
         ("--concept_uda.tau 0.5", "concept_uda", "small"),
         ("--config demo --method rce", "rce", "small"),
         ("--config {extending}", "concept_uda", "small"),
+        ("--config {beside}", "concept_uda", "small"),
+        ("--select source_validation", "unified", "compact"),
+        ("--run_dir {begun}", "concept_uda", "small"),
         ("--data.source photos", "concept_uda", "auto"),
         ("--data.source photos --method unified", "unified", "auto"),
     ],
 )
 def test_the_defaults_suit_the_method_that_is_meant(tmp_path, arguments, method, backbone):
     (tmp_path / "mine.yaml").write_text("extends: demo\nconcept_uda: {tau: 0.5}")
-    config = load_config(arguments.format(extending=tmp_path / "mine.yaml").split())
+    (tmp_path / "both.yaml").write_text("extends: [demo, config.yaml]")
+    (tmp_path / "config.yaml").write_text("# A run's own settings.\nmethod: concept_uda\n")
+    paths = {"extending": tmp_path / "mine.yaml", "beside": tmp_path / "both.yaml", "begun": tmp_path}
+    config = load_config(["--run_dir", str(tmp_path / "new"), *arguments.format(**paths).split()])
     assert (config.method, config.backbone) == (method, backbone)
     assert bool(config.views.strong.convolve) == (method == "unified")
 

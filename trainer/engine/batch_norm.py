@@ -36,7 +36,7 @@ class SynchronisedOnGpu(_Replacement, nn.SyncBatchNorm):
 
 
 class Synchronised(_Replacement):
-    """For CPU processes, where torch's own refuses to run."""
+    """For CPU processes, where torch's own refuses to run, and for second derivatives, which it lacks."""
 
     def normalise(self, values: Tensor) -> Tensor:
         if not self.training:
@@ -61,15 +61,16 @@ class Synchronised(_Replacement):
         self.running_var.lerp_(variance * count / (count - 1), momentum)
 
 
-def apply_policy(module: nn.Module, policy: str, device: torch.device) -> None:
+def apply_policy(module: nn.Module, policy: str, device: torch.device, second_derivatives: bool = False) -> None:
     if policy == "per_rank" or (policy == "synchronised" and world_size() == 1):
         return
-    kind = Frozen if policy == "frozen" else SynchronisedOnGpu if device.type == "cuda" else Synchronised
+    fused = device.type == "cuda" and not second_derivatives
+    kind = Frozen if policy == "frozen" else SynchronisedOnGpu if fused else Synchronised
     for name, child in module.named_children():
         if isinstance(child, _BatchNorm):
             setattr(module, name, kind(child))
         else:
-            apply_policy(child, policy, device)
+            apply_policy(child, policy, device, second_derivatives)
 
 
 def local_layers(module: nn.Module) -> list[_BatchNorm]:

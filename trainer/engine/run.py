@@ -92,7 +92,7 @@ def prepare_stepper(
         torch.backends.cudnn.benchmark = True
     elif launch.world_size == 1:  # several CPU ranks have to share their machine's memory
         keep_freed_memory()
-    batch_norm.apply_policy(method, config.network.batch_norm, launch.device)
+    batch_norm.apply_policy(method, config.network.batch_norm, launch.device, method.second_derivatives)
     if config.batch_size == launch.world_size * config.accumulate and batch_norm.local_layers(method):
         raise InputError("batch_size leaves one image per rank, too few for batch norm. Raise it, or freeze the norm.")
     method.to(launch.device)
@@ -157,9 +157,10 @@ def _check_zero(config: Config, method: Method) -> None:
 
 
 def _check_compile(config: Config, launch: Launch, method: Method) -> None:
-    reason = method.no_compile or ("takes its own gradients" if has_own_updates(method) else None)
-    if reason:
-        raise InputError(f"compile: {config.method} cannot be compiled, since it {reason}. Set --compile false.")
+    if method.second_derivatives or has_own_updates(method):
+        raise InputError(
+            f"compile: {config.method} cannot be compiled, since it takes its own gradients. Leave it out."
+        )
     if launch.deepspeed:
         raise InputError("compile is not supported under ZeRO. Set --compile false, or use DDP.")
     if launch.device.type == "cpu" and not shutil.which(os.environ.get("CXX", "g++")):

@@ -97,11 +97,12 @@ def open_splits(data: Data, needs_concept_labels: bool) -> Splits:
 def resolve_auto(config: Config, source: ImageSet) -> Config:
     """Settle the image size and the backbone from the source's own images."""
     config = config.model_copy(deep=True)
+    method = method_class(config.method)
     if config.data.image_size == "auto":
         side = np.median(source.sizes.min(1))
-        config.data.image_size = 32 if side <= 64 else min(224, int(side) // 32 * 32)
+        config.data.image_size = method.auto_image_size or (32 if side <= 64 else min(224, int(side) // 32 * 32))
     if config.backbone == "auto":
-        config.backbone = method_class(config.method).auto_backbones[config.data.image_size > 32]
+        config.backbone = method.auto_backbones[config.data.image_size > 32]
     return config
 
 

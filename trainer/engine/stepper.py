@@ -9,6 +9,7 @@ import torch
 from accelerate import Accelerator
 from accelerate.utils import DistributedDataParallelKwargs
 from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from trainer.config import Config
 from trainer.engine.optimizer import build_optimizer, learning_rate, state_keys
@@ -91,7 +92,8 @@ class Stepper:
             self.without_gradients(lambda: self.method.before_step(step), autocast=True)
         parts = self.config.accumulate
         chunks = {name: batch.chunk(parts) if parts > 1 else [batch] for name, batch in batches.items()}
-        values = self._learn([{name: chunk[part] for name, chunk in chunks.items()} for part in range(parts)], step)
+        with sdpa_kernel(SDPBackend.MATH) if self.method.second_derivatives else contextlib.nullcontext():
+            values = self._learn([{name: chunk[part] for name, chunk in chunks.items()} for part in range(parts)], step)
         with torch.no_grad():
             for average in self.method.averages(step):
                 self._follow(average)
@@ -193,4 +195,4 @@ class Stepper:
 
     def _updates(self) -> int:
         """Only Adam counts them."""
-        return int(next(iter(self.optimizer.state.values()), {}).get("step", 0))
+        return next((int(state.get("step", 0)) for state in self.optimizer.state.values()), 0)

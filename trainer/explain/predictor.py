@@ -144,7 +144,7 @@ class Predictor:
     def intervention_curves(self, images: ImageSet) -> dict[str, Any]:
         """Class and concept accuracy as more and more concepts are set to their true values."""
         images, _ = self.scorable(images)
-        if not self.model.class_reads_concepts or not (images.concepts >= 0).any():
+        if not (self.model.class_reads_concepts and self.model.labelled_concepts and (images.concepts >= 0).any()):
             raise InputError("Interventions need a model with labelled concepts, and images with concept labels.")
         batches = eval_batches(images, self.view, BATCH_SIZE, device=self.device)
         return intervention_curves(self.model, batches, self.description.spec.concept_groups)

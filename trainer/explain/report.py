@@ -135,7 +135,8 @@ def _results(predictor: Predictor, test: ImageSet, outputs: Outputs) -> dict[str
     confused = [(int(n), names[t], names[p]) for (t, p), n in np.ndenumerate(counts) if n and t != p]
     wrong = [row for row in np.argsort(-confidence).tolist() if predicted[row] != test.labels[row]]
     curves = None
-    if predictor.model.class_reads_concepts and (_first(test, SCORED_FOR_CURVES).concepts >= 0).any():
+    correctable = predictor.model.class_reads_concepts and predictor.model.labelled_concepts
+    if correctable and (_first(test, SCORED_FOR_CURVES).concepts >= 0).any():
         curves = predictor.intervention_curves(_first(test, SCORED_FOR_CURVES))
     return {
         "scores": score(outputs, test, predictor.model),

@@ -106,10 +106,12 @@ class Method(nn.Module):
     needs_concept_labels = False
     auto_backbones = ("small", "resnet18")
     """What `backbone: auto` means up to 32 pixels, and above."""
+    auto_image_size: int | None = None
+    """What `data.image_size: auto` means, if not the images' own size."""
     no_zero: str | None = None
     """Why the method cannot run under ZeRO, as the end of a sentence that begins with "it"."""
-    no_compile: str | None = None
-    """Likewise, why its backbones cannot be compiled."""
+    second_derivatives = False
+    """A loss holds a gradient, so the engine avoids the kernels that cannot be differentiated twice."""
 
     def __init__(self, spec: ModelSpec, settings: Any) -> None:
         super().__init__()

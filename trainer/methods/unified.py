@@ -14,6 +14,7 @@ from torch import Tensor
 
 from data_shards import Batch, ImageSet, View
 from trainer.config import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, Section, Share
+from trainer.errors import InputError
 from trainer.methods.base import Average, Batches, Losses, Method, Need, Step, StreamName
 from trainer.models.classifier import Prediction
 from trainer.models.concept_embedding import ConceptEmbeddingModel
@@ -88,6 +89,8 @@ class Unified(Method):
         # Twice the bits that number the classes; without any labelled concept, room for one concept a class.
         enough = 2 * math.ceil(math.log2(spec.classes)) if spec.concepts else max(16, spec.classes)
         discovered = max(0, enough - spec.concepts) if settings.discovered is None else settings.discovered
+        if not spec.concepts + discovered:
+            raise InputError("unified.discovered is 0 and the source has no concept labels. Raise it, or give a table.")
         return ConceptEmbeddingModel(spec, settings.embedding_size, discovered)
 
     def streams(self) -> dict[StreamName, Need]:
@@ -127,8 +130,8 @@ class Unified(Method):
             concepts = torch.where(truth >= 0, truth, at_least_float32(concept_logits[:known]).sigmoid())
             terms["swap"] = concept_swap_loss(student, features[:known], concepts, labels)
         if settings.lambda_contrast:
-            by_stream = (self.narrow(values).unflatten(0, (-1, rows)) for values in (embedding, teacher.features))
-            terms["contrast"] = contrastive_loss(*by_stream, settings.temperature)
+            own, wanted = (self.narrow(values).unflatten(0, (-1, rows)) for values in (embedding, teacher.features))
+            terms["contrast"] = contrastive_loss(own, wanted, settings.temperature)
         self.prototypes.add(torch.where(truth >= 0, truth, teacher.concepts[:known]), labels)
         if "target" in batches:
             if settings.lambda_d:

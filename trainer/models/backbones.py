@@ -213,9 +213,10 @@ class Transformers(Backbone):
     def checkpoint_activations(self) -> None:
         if not self.net.supports_gradient_checkpointing:
             raise InputError("network.activation_checkpointing: transformers has none for this backbone.")
-        # transformers 5 renames the call.
-        enable = getattr(self.net, "activation_checkpointing_enable", None) or self.net.gradient_checkpointing_enable
-        enable()
+        if hasattr(self.net, "activation_checkpointing_enable"):  # its name from transformers 5 on
+            self.net.activation_checkpointing_enable()
+        else:
+            self.net.gradient_checkpointing_enable({"use_reentrant": False})
 
     def architecture(self) -> dict[str, Any]:
         return {key: value for key, value in self.net.config.to_dict().items() if key != "_name_or_path"}

@@ -5,6 +5,7 @@ import math
 import torch
 from torch import Tensor, nn
 
+from trainer.errors import InputError
 from trainer.models.backbones import build_backbone
 from trainer.models.classifier import Classifier, Prediction, discovered_names, replace_where
 from trainer.models.heads import perceptron
@@ -33,6 +34,11 @@ class SlotModel(Classifier):
             blank = torch.zeros(1, 3, spec.image_size, spec.image_size)
             _, self.channels, rows, columns = self.backbone.eval().feature_map(blank).shape
         self.backbone.train()
+        if rows * columns == 1:
+            raise InputError(
+                f"backbone: at {spec.image_size} pixels {spec.backbone} ends in one position, so there is nothing to "
+                "attend to. Use --backbone small, or a larger data.image_size."
+            )
         self.reduce = nn.Sequential(nn.Conv2d(self.channels, WIDTH, 1), nn.BatchNorm2d(WIDTH), nn.ReLU())
         self.register_buffer("positions", position_code(rows, columns), persistent=False)
         self.keys = perceptron(WIDTH, WIDTH, WIDTH, WIDTH)

@@ -1,5 +1,7 @@
 """Fitting concepts and a sparse head to a frozen backbone."""
 
+import logging
+
 import numpy as np
 import torch
 from sklearn.svm import SVC
@@ -9,6 +11,7 @@ from trainer.errors import InputError
 from trainer.methods.base import Sweep
 from trainer.models.bottlenecks import PostHocBottleneck
 
+_log = logging.getLogger(__name__)
 NO_ZERO = "writes fitted concept vectors into its parameters, of which DeepSpeed keeps a copy of its own"
 
 
@@ -28,6 +31,10 @@ def choose_examples(concepts: np.ndarray, names: tuple[str, ...], count: int, se
 
 def fit_planes(model: PostHocBottleneck, sweep: Sweep, examples: list[np.ndarray], penalty: float) -> None:
     """A linear SVM for each concept, with C = `penalty`."""
+    if not model.backbone.pretrained:
+        _log.warning(
+            "The backbone is frozen and has random weights. Give a pretrained one, such as --backbone resnet18."
+        )
     rows = np.unique(examples)
     features = sweep("source", model.backbone, rows).cpu().numpy()
     for concept, own in enumerate(examples):

@@ -111,7 +111,7 @@ class Conda(Method):
             with torch.autocast(self.means.device.type, enabled=False):
                 return stage(*seen[id(batches)])
 
-        stages = {
+        stages: dict[Callable[[Tensor, Tensor], Losses], list[Any]] = {
             self.align_scores: [model.planes.weight],
             self.adapt_head: list(model.head.parameters()),
             self.add_concepts: [model.residual_planes.weight, model.residual_head.weight],

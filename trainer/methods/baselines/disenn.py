@@ -29,6 +29,7 @@ class Settings(Section):
 
 
 class Disenn(Method):
+    second_derivatives = True
     model: SennModel
 
     def __init__(self, spec: ModelSpec, settings: Settings) -> None:

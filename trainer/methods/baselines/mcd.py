@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from trainer.config import NonNegativeFloat, PositiveInt, Section, Share
 from trainer.engine.collectives import mean_over_ranks
+from trainer.errors import InputError
 from trainer.methods.base import Batches, Losses, Method, Need, Step, StreamName, Update
 from trainer.models.backbones import build_backbone
 from trainer.models.classifier import Classifier, Prediction
@@ -62,6 +63,11 @@ def discrepancy(logits: Tensor) -> Tensor:
 
 class Mcd(Method):
     model: TwoHeads
+
+    def __init__(self, spec: ModelSpec, settings: Settings) -> None:
+        super().__init__(spec, settings)
+        if not any(parameter.requires_grad for parameter in self.model.backbone.parameters()):
+            raise InputError("network.frozen_layers: mcd adapts by training the backbone. Leave a layer unfrozen.")
 
     @classmethod
     def build_model(cls, spec: ModelSpec, settings: Settings) -> TwoHeads:

@@ -30,7 +30,7 @@ class Settings(Section):
 
 class Senn(Method):
     no_zero = NO_ZERO
-    no_compile = "differentiates its backbones twice"
+    second_derivatives = True
     model: SennModel
 
     def __init__(self, spec: ModelSpec, settings: Settings) -> None:

@@ -56,6 +56,7 @@ class AdditionalConcepts(RelevanceModel):
 
 class UnsupervisedCbm(Method):
     no_zero = NO_ZERO
+    second_derivatives = True
     model: AdditionalConcepts
 
     def __init__(self, spec: ModelSpec, settings: Settings) -> None:

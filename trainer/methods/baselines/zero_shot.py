@@ -19,6 +19,7 @@ class Settings(Section):
 
 class ZeroShot(Method):
     auto_backbones = ("openai/clip-vit-base-patch32",) * 2
+    auto_image_size = 224
     no_zero = "trains nothing, so there is no optimiser to divide"
     model: BlackBox
 
