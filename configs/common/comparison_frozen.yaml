@@ -2,5 +2,5 @@
 # The rate is constant because conda adapts in its last steps.
 extends: common/comparison
 backbone: resnet18
-data: {image_size: 48}
+network: {instance_norm: true}
 optim: {lr: 0.02, schedule: constant}

@@ -1,3 +1,3 @@
 extends: common/comparison_frozen
 method: conda
-conda: {source_share: 0.9}
+conda: {examples: 300, source_share: 0.9}

@@ -1,2 +1,3 @@
 extends: common/comparison_frozen
 method: pcbm
+pcbm: {examples: 300}

@@ -214,7 +214,7 @@ def test_pcbm_scores_are_distances_from_each_concepts_svm():
     features, truth = torch.randn(40, 128).double(), np.random.default_rng(0).integers(-1, 2, (40, CONCEPTS))
     examples = choose_examples(truth, ("a", "b", "c"), 5, seed=0)
     with torch.no_grad():
-        fit_planes(method.model, lambda stream, read, rows: features[rows], examples, 0.1)
+        fit_planes(method.model, lambda stream, read, rows, view: features[rows], examples, 0.1)
     for concept, rows in enumerate(examples):
         peer = SVC(kernel="linear", C=0.1, tol=1e-6).fit(features[rows], truth[rows, concept])
         expected = peer.decision_function(features) / np.linalg.norm(peer.coef_)

@@ -86,12 +86,17 @@ class Feed:
         return Step(index, self.config.steps, labels, sweep)
 
     def _sweep(
-        self, method: nn.Module, stream: str, read: Callable[[Tensor], Tensor], rows: np.ndarray | None = None
+        self,
+        method: nn.Module,
+        stream: str,
+        read: Callable[[Tensor], Tensor],
+        rows: np.ndarray | None = None,
+        view: str = "eval",
     ) -> Tensor:
         images, config, launch = self.streams[stream].images, self.config, self.launch
         batches = eval_batches(
             images if rows is None else images.subset(rows),
-            self.eval_view,
+            self.eval_view if view == "eval" else self._view(stream, view),
             config.eval_batch_size,
             loader=self.loader,
             rank=launch.rank,

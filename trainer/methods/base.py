@@ -28,14 +28,18 @@ class Need:
 
 
 class Sweep(Protocol):
-    def __call__(self, stream: str, read: Callable[[Tensor], Tensor], rows: np.ndarray | None = None) -> Tensor:
-        """A pass over a stream's images, or these `rows` of them, in the evaluation view and evaluation mode.
+    def __call__(
+        self, stream: str, read: Callable[[Tensor], Tensor], rows: np.ndarray | None = None, view: str = "eval"
+    ) -> Tensor:
+        """A pass in evaluation mode over a stream's images, or these `rows` of them, in the `eval` or `train` view.
 
         `read` turns pixels [B, 3, S, S] into [B, D]. The ranks share the work, and each gets every row, in order.
         """
 
 
-def _no_sweep(stream: str, read: Callable[[Tensor], Tensor], rows: np.ndarray | None = None) -> Tensor:
+def _no_sweep(
+    stream: str, read: Callable[[Tensor], Tensor], rows: np.ndarray | None = None, view: str = "eval"
+) -> Tensor:
     raise RuntimeError("Step.sweep is offered in before_step only.")
 
 

@@ -36,7 +36,7 @@ def fit_planes(model: PostHocBottleneck, sweep: Sweep, examples: list[np.ndarray
             "The backbone is frozen and has random weights. Give a pretrained one, such as --backbone resnet18."
         )
     rows = np.unique(examples)
-    features = sweep("source", model.backbone, rows).cpu().numpy()
+    features = sweep("source", model.backbone, rows, "train").cpu().numpy()
     for concept, own in enumerate(examples):
         svm = SVC(kernel="linear", C=penalty, tol=1e-6)
         svm.fit(features[np.searchsorted(rows, own)], np.repeat([1, 0], len(own) // 2))

@@ -91,7 +91,9 @@ class Conda(Method):
             return
         fit_planes(self.model, step.sweep, self.examples, self.settings.svm_c)
         self.source_planes.copy_(self.model.planes.weight)
-        scores = step.sweep("source", self.model.encode, np.concatenate(self.classmates))[:, : self.spec.concepts]
+        scores = step.sweep("source", self.model.encode, np.concatenate(self.classmates), "train")[
+            :, : self.spec.concepts
+        ]
         for label, rows in enumerate(scores.cpu().double().split([len(rows) for rows in self.classmates])):
             if len(rows):
                 self.means[label] = rows.mean(0)
