@@ -14,3 +14,5 @@ rows:
   - {name: 'USPS, skewed ten to one: unified', recipe: unified/mnist_usps_cpu, settings: {steps: 500, eval_every: 500, data.skew: 10}}
   - {name: 'USPS, four classes absent: source only', recipe: unified/mnist_usps_cpu, settings: {steps: 500, eval_every: 500, data.absent_classes: '[1, 4, 7, 8]', data.target: 'null'}}
   - {name: 'USPS, four classes absent: unified', recipe: unified/mnist_usps_cpu, settings: {steps: 500, eval_every: 500, data.absent_classes: '[1, 4, 7, 8]'}}
+  - {name: 'USPS, four classes absent, 1,500 steps: unified', recipe: unified/mnist_usps_cpu, settings: {steps: 1500, eval_every: 500, data.absent_classes: '[1, 4, 7, 8]'}}
+  - {name: 'USPS, four classes absent, 1,500 steps: source only', recipe: unified/mnist_usps_cpu, settings: {steps: 1500, eval_every: 500, data.absent_classes: '[1, 4, 7, 8]', data.target: 'null'}}
