@@ -1,5 +1,4 @@
 # These methods train no backbone, so they need a pretrained one, and a higher rate for their few weights.
-# The rate is constant because conda adapts in its last steps.
 extends: common/comparison
 backbone: resnet18
 network: {instance_norm: true}
