@@ -10,6 +10,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from tests.support import REPOSITORY
 from trainer.engine.loop import Loop
 
 _METHODS = {"concept_uda": {"concept_uda.randint": 0.3}, "rce": {"data.shots": 2}, "unified": {"data.shots": 2}}
@@ -23,6 +24,7 @@ WATCHED = {
 ONLY_WHEN_LOGGING = "step 3: tally.py"
 # Pixels before they are sent, and the vote to stop, are on the host in any case. run_many.py is the test's own.
 _ON_THE_HOST = ("data_shards/loaders/memory.py", "engine/stopping.py", "distributed/run_many.py")
+_OURS = tuple(str(REPOSITORY / name) for name in ("trainer", "data_shards", "kernels", "tests"))
 _COPIES = (torch.Tensor.cpu, torch.Tensor.numpy, torch.Tensor.tolist, torch.Tensor.__array__)
 _aten = torch.ops.aten
 
@@ -60,7 +62,7 @@ def noting_reads(file):
 
     def watched_steps(loop):
         def note():
-            ours = [frame.filename for frame in traceback.extract_stack() if "site-packages" not in frame.filename]
+            ours = [frame.filename for frame in traceback.extract_stack() if frame.filename.startswith(_OURS)]
             place = next(name for name in reversed(ours) if name != __file__)
             if not place.endswith(_ON_THE_HOST):
                 reads.add(f"step {number}: {Path(place).name}")
