@@ -23,7 +23,9 @@ def main() -> None:
     parser.add_argument("--out", type=Path, default=Path(__file__).parent / "results")
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
-        train(load_config([*SMALL, "--checkpoint_every=500", f"--steps={STEPS}", f"--run_dir={folder}"]))
+        outcome = train(load_config([*SMALL, "--checkpoint_every=500", f"--steps={STEPS}", f"--run_dir={folder}"]))
+        if outcome.metrics is None:
+            raise SystemExit(outcome.exit_status)
         log = EventAccumulator(f"{folder}/tensorboard").Reload()
     curves = {tag.removeprefix("memory/"): log.Scalars(tag) for tag in log.Tags()["scalars"] if "memory/" in tag}
     tenth = STEPS // 10
