@@ -4,3 +4,4 @@ data:
   source: domainnet/clipart_train.txt
   target: domainnet/sketch_train.txt
   test: domainnet/sketch_test.txt
+unified: {every_class: true}

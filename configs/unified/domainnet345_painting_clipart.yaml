@@ -5,3 +5,4 @@ data:
   target: domainnet/clipart_train.txt
   test: domainnet/clipart_test.txt
   extra_classes: [t-shirt]
+unified: {every_class: true}

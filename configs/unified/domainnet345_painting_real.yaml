@@ -5,3 +5,4 @@ data:
   target: domainnet/real_train.txt
   test: domainnet/real_test.txt
   extra_classes: [t-shirt]
+unified: {every_class: true}

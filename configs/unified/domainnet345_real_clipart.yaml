@@ -4,3 +4,4 @@ data:
   source: domainnet/real_train.txt
   target: domainnet/clipart_train.txt
   test: domainnet/clipart_test.txt
+unified: {every_class: true}

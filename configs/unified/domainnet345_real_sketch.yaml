@@ -4,3 +4,4 @@ data:
   source: domainnet/real_train.txt
   target: domainnet/sketch_train.txt
   test: domainnet/sketch_test.txt
+unified: {every_class: true}

@@ -41,6 +41,8 @@ MATCH_ONE_PROCESS = {
     | {"backbone": "test_vit", "network.pretrained": False, "data.image_size": 32, "optim.layer_decay": 0.5}
     | {"network.frozen_layers": 1, "network.activation_checkpointing": True, "optim.lr": 0.003},
     "unified": UNIFIED,
+    # Without target labels, adapting follows the teacher's mean confidence over all ranks.
+    "unified_unlabelled": UNIFIED | {"data.shots": 0, "unified.start": 0, "unified.sureness": 0.4, "steps": 3},
     "uncapped": SGD
     | {
         "concept_uda.alignment": "uncapped",

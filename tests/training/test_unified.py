@@ -1,5 +1,7 @@
 """unified against literal float64 readings of its losses and running state."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 import torch
@@ -24,11 +26,11 @@ def binary_cross_entropy(predicted, wanted):
 
 def test_every_loss_equals_its_formula():
     torch.manual_seed(0)
-    method = Unified(spec(concepts=3), Settings(discovered=2, embedding_size=4, balance=1.5)).double()
+    method = Unified(spec(concepts=3), Settings(discovered=2, embedding_size=4, balance=1.5, every_class=True)).double()
     student = method.student
     with torch.no_grad():
         method.model.head.weight.normal_(0, 2)
-        method.class_shares.totals.copy_(torch.tensor([[0.25, 0.25, 0.25, 0.25, 1], [0.7, 0.2, 0.05, 0.05, 1]]))
+        method.class_shares.totals.copy_(torch.tensor([[0.25] * 4 + [1, 1], [0.7, 0.2, 0.05, 0.05, 1, 1]]))
         method.prototypes.totals.uniform_()[:, -1] = 1
     source, target = random_batch(ROWS, VIEWS, classes=4, concepts=3), random_batch(ROWS, VIEWS)
     source.concepts[1, 2] = -1
@@ -81,10 +83,64 @@ def test_a_running_mean_fades_only_in_steps_that_meet_its_group(seed, rate):
         np.testing.assert_allclose(means.means[group], np.average(rows, 0, weights), rtol=1e-4)
 
 
-def test_balancing_settles_doubt_but_cannot_summon_an_absent_class():
+def test_balancing_settles_only_doubtful_images():
     shares = torch.tensor([[0.5, 0.5], [1.0, 0.0]])
     guess = pseudo_labels(torch.tensor([[0.6, 0.4], [0.999, 0.001]]).log(), shares, balance=10, threshold=0.8)
     assert guess.labels.tolist() == [1, 0] and guess.confident.all()
+
+
+@pytest.mark.parametrize(("labels", "known"), [([2, 0, 2, 1], False), ([2, 0, 3, 1], True)])
+def test_a_target_label_for_each_class_shows_that_none_is_absent(labels, known):
+    method = Unified(spec(concepts=3), Settings())
+    method.setup({"labelled": SimpleNamespace(labels=np.array(labels))}, None, 0)
+    assert method.every_class == known
+
+
+def lopsided(sureness, **settings):
+    """A method whose teacher has so far named mostly one class on the target, and a step's batches."""
+    torch.manual_seed(0)
+    settings = Settings(start=0.2, ramp=0.4, threshold=0.2, lambda_d=2, tau=5, **settings)
+    method = Unified(spec(concepts=3), settings).double()
+    with torch.no_grad():
+        method.model.head.weight.normal_(0, 0.5)
+        method.class_shares.totals.copy_(torch.tensor([[0.25] * 4 + [1, 1], [0.97, 0.01, 0.01, 0.01, sureness, 1]]))
+    return method, {"source": random_batch(40, VIEWS, classes=4, concepts=3), "target": random_batch(40, VIEWS)}
+
+
+@pytest.mark.parametrize(
+    ("every_class", "index", "sureness", "trust"),
+    [
+        (False, 2, 0.9, 0),
+        (False, 3, 0.9, 0.25),
+        (False, 6, 0.8, 1),
+        (False, 4, 0.725, 0.25),
+        (False, 9, 0.6, 0),
+        (True, 0, 0.9, 0),
+        (True, 2, 0.3, 0.5),
+    ],
+)
+def test_a_target_that_may_lack_classes_waits_for_a_sure_teacher(every_class, index, sureness, trust):
+    method, batches = lopsided(sureness, every_class=every_class, balance=1)
+    losses, late = method(batches, Step(index, 10, None)), (trusting := lopsided(1)[0])(batches, Step(9, 10, None))
+    taught = ("class_consistency", "concept_consistency", "grounding")
+    assert [float(losses.weights[name]) for name in taught] == pytest.approx([trust] * 3, abs=1e-6)
+    answers = method.model(torch.cat([batch.views["train"] for batch in batches.values()])).logits[40:].softmax(1)
+    assert losses.statistics["confident"] == (answers.amax(1) >= 1 - 0.8 * trust).float().mean()
+    sums = torch.cat([answers.sum(0), answers.amax(1).sum()[None]])
+    torch.testing.assert_close(method.class_shares.pending[1, :-1], sums)
+    (now,) = torch.autograd.grad(losses.terms["discriminator"], method.student.embed.bias)
+    (full,) = torch.autograd.grad(late.terms["discriminator"], trusting.student.embed.bias)
+    assert full.any()
+    torch.testing.assert_close(now, trust * full, rtol=1e-5, atol=1e-9)
+
+
+@pytest.mark.parametrize("every_class", [False, True])
+def test_only_a_target_with_every_class_is_balanced(every_class):
+    terms = []
+    for balance in (1, 10):
+        method, batches = lopsided(1, every_class=every_class, balance=balance)
+        terms.append(method(batches, Step(9, 10, None)).terms["class_consistency"])
+    assert torch.equal(*terms) != every_class
 
 
 def test_narrowing_nearly_keeps_cosines():
@@ -115,7 +171,7 @@ def test_the_stored_model_is_the_running_average_of_the_student(task, tmp_path):
     ],
 )
 def test_it_learns_from_what_the_user_has(task, tmp_path, changes, labelled, discovered):
-    metrics = run(task, tmp_path, UNIFIED | {"steps": 70, "optim.warmup_steps": 5, "optim.lr": 0.004} | changes)
+    metrics = run(task, tmp_path, UNIFIED | {"steps": 120, "optim.warmup_steps": 5, "optim.lr": 0.004} | changes)
     model = trainer.load(tmp_path)
     assert (model.model.labelled_concepts, len(model.concept_names)) == (labelled, labelled + discovered)
     assert metrics["target"]["accuracy"] > 0.8

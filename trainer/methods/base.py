@@ -66,7 +66,7 @@ class Step:
 class Losses(NamedTuple):
     terms: dict[str, Tensor]
     """Scalars, logged as they are. The engine minimises their weighted sum."""
-    weights: Mapping[str, float] = {}
+    weights: Mapping[str, float | Tensor] = {}
     """1 where a term is not named."""
     statistics: Mapping[str, Tensor] = {}
     """Scalars that are only logged."""

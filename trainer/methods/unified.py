@@ -32,6 +32,8 @@ from trainer.objectives.supervised import (
     labels_of,
 )
 
+_SURENESS_RANGE = 0.15
+
 
 class Settings(Section):
     discovered: NonNegativeInt | None = None
@@ -60,12 +62,18 @@ class Settings(Section):
     """Weight of the teacher's concepts for those images."""
     lambda_grounding: NonNegativeFloat = 1.0
     """Weight of their classes' mean concepts."""
-    threshold: Share = 0.8
-    """The probability from which the teacher counts as confident."""
+    ramp: Share = 0.2
+    """Share of the steps over which alignment and the losses on the teacher's answers rise to their weights."""
+    threshold: Share = 0.7
+    """The probability from which the teacher counts as confident. It falls to this from 1 during the ramp."""
+    every_class: bool = False
+    """The target is known to hold every class. That is taken as known when each class has a target label."""
     balance: PositiveFloat = 10.0
-    """The largest factor on the odds of a class that the teacher names too often or too seldom; 1: none."""
-    ramp: Share = 0.25
-    """Share of the steps over which the three losses on the teacher's answers rise to their weights."""
+    """With every_class: the largest factor on the odds of a class that is named too often or too seldom; 1: none."""
+    start: Share = 0.2
+    """Without every_class: share of the steps before the ramp begins."""
+    sureness: Share = 0.8
+    """Without every_class: adapting fades under this mean confidence on the target, and stops 0.15 under it."""
     teacher_decay: Share = 0.99
     """Share of the teacher that a step keeps; 0 makes it a copy of the student."""
 
@@ -81,8 +89,10 @@ class Unified(Method):
         self.model.requires_grad_(False)
         self.discriminator = discriminator(self.model.width, settings.discriminator_width)
         self.narrow = Narrowing(self.model.width, settings.contrast_width)
-        self.class_shares = RunningMeans(2, spec.classes, rate=0.02)  # the teacher's, on the source and the target
+        # The teacher's mean prediction and then its mean confidence, on the source and on the target.
+        self.class_shares = RunningMeans(2, spec.classes + 1, rate=0.02)
         self.prototypes = RunningMeans(spec.classes, len(self.model.concept_names), rate=0.05)
+        self.every_class = settings.every_class
 
     @classmethod
     def build_model(cls, spec: ModelSpec, settings: Settings) -> ConceptEmbeddingModel:
@@ -99,6 +109,8 @@ class Unified(Method):
 
     def setup(self, images: Mapping[str, ImageSet], view: View, seed: int) -> dict[str, Any]:
         self.discriminator.requires_grad_("target" in images and self.settings.lambda_d > 0)
+        if "labelled" in images:
+            self.every_class |= len(set(images["labelled"].labels)) == self.spec.classes
         return {}
 
     def averages(self, step: Step) -> list[Average]:
@@ -133,24 +145,42 @@ class Unified(Method):
             own, wanted = (self.narrow(values).unflatten(0, (-1, rows)) for values in (embedding, teacher.features))
             terms["contrast"] = contrastive_loss(own, wanted, settings.temperature)
         self.prototypes.add(torch.where(truth >= 0, truth, teacher.concepts[:known]), labels)
+        trust = self._trust(step)
         if "target" in batches:
             if settings.lambda_d:
-                alignment = adversarial_alignment(self.discriminator, embedding, rows, settings.lambda_d, settings.tau)
+                weight = settings.lambda_d * trust
+                alignment = adversarial_alignment(self.discriminator, embedding, rows, weight, settings.tau)
                 terms["discriminator"] = alignment.loss
-            taught, statistics["confident"] = self._teach(logits[known:], concept_logits[known:], teacher)
+            taught, statistics["confident"] = self._teach(logits[known:], concept_logits[known:], teacher, trust)
+            statistics["trust"] = logits.new_zeros((), dtype=torch.float32) + trust
             terms |= taught
-        return Losses(terms, self._weights(step), statistics)
+        return Losses(terms, self._weights(trust), statistics)
 
     def _true_concepts(self, batch: Batch) -> Tensor:
         """-1 where a concept is unknown or discovered."""
         given = batch.random[:, :0] if batch.concepts is None else batch.concepts
         return F.pad(given, (0, len(self.model.concept_names) - given.shape[1]), value=-1)
 
-    def _teach(self, logits: Tensor, concept_logits: Tensor, teacher: Prediction) -> tuple[dict[str, Tensor], Tensor]:
+    def _trust(self, step: Step) -> float | Tensor:
+        """How far the student adapts, from 0 to 1.
+
+        A teacher's mistakes are taught back, and for good if they name a class that the target lacks. Where that may
+        be so, the teacher gets time to learn and must be sure of the target.
+        """
+        since, ramp = step.progress - (0 if self.every_class else self.settings.start), self.settings.ramp
+        risen = min(1.0, max(0.0, since / ramp)) if ramp else float(since >= 0)
+        if self.every_class:
+            return risen
+        return risen * ((self.class_shares.means[1, -1] - self.settings.sureness) / _SURENESS_RANGE + 1).clamp(0, 1)
+
+    def _teach(
+        self, logits: Tensor, concept_logits: Tensor, teacher: Prediction, trust: float | Tensor
+    ) -> tuple[dict[str, Tensor], Tensor]:
         """The losses of the student's target rows, and the share of them that the teacher is sure of."""
         settings, rows = self.settings, len(logits)
         on_source, on_target, concepts = teacher.logits[:rows], teacher.logits[-rows:], teacher.concepts[-rows:]
-        guess = pseudo_labels(on_target, self.class_shares.means, settings.balance, settings.threshold)
+        shares, balance = self.class_shares.means[:, :-1], settings.balance if self.every_class else 1
+        guess = pseudo_labels(on_target, shares, balance, threshold=1 - (1 - settings.threshold) * trust)
         grounded = guess.confident & self.prototypes.seen[guess.labels]
         terms = {
             "class_consistency": class_consistency(logits, guess),
@@ -158,18 +188,18 @@ class Unified(Method):
             "grounding": concept_consistency(concept_logits, self.prototypes.means[guess.labels], grounded),
         }
         domains = torch.arange(2 * rows, device=logits.device) // rows
-        self.class_shares.add(at_least_float32(torch.cat([on_source, on_target])).softmax(1), domains)
+        predicted = at_least_float32(torch.cat([on_source, on_target])).softmax(1)
+        self.class_shares.add(torch.cat([predicted, predicted.amax(1, keepdim=True)], 1), domains)
         self.prototypes.add(concepts, guess.labels, counted=guess.confident)
         return terms, guess.confident.float().mean()
 
-    def _weights(self, step: Step) -> dict[str, float]:
+    def _weights(self, trust: float | Tensor) -> dict[str, float | Tensor]:
         settings = self.settings
-        ramp = min(1.0, step.progress / settings.ramp) if settings.ramp else 1.0
         return {
             "concept": settings.lambda_c,
             "swap": settings.lambda_swap,
             "contrast": settings.lambda_contrast,
-            "class_consistency": settings.lambda_class * ramp,
-            "concept_consistency": settings.lambda_concepts * ramp,
-            "grounding": settings.lambda_grounding * ramp,
+            "class_consistency": settings.lambda_class * trust,
+            "concept_consistency": settings.lambda_concepts * trust,
+            "grounding": settings.lambda_grounding * trust,
         }

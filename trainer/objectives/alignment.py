@@ -41,7 +41,7 @@ class Alignment(NamedTuple):
 
 
 def adversarial_alignment(
-    discriminator: nn.Module, features: Tensor, sources: int, weight: float, cap: float | None = None
+    discriminator: nn.Module, features: Tensor, sources: int, weight: float | Tensor, cap: float | None = None
 ) -> Alignment:
     """The discriminator's loss L_d on `features`, whose first `sources` rows are the source's.
 

@@ -57,11 +57,11 @@ class PseudoLabels(NamedTuple):
     confident: Tensor
 
 
-def pseudo_labels(logits: Tensor, shares: Tensor, balance: float, threshold: float) -> PseudoLabels:
+def pseudo_labels(logits: Tensor, shares: Tensor, balance: float, threshold: float | Tensor) -> PseudoLabels:
     """The teacher's classes, leaning away from those that it predicts more often on the target than on the source.
 
     `shares` [2, classes] holds its mean prediction on the source and on the target. No class's odds are changed by
-    more than the factor `balance`, so this settles doubtful images and cannot force a real target to be balanced.
+    more than the factor `balance`, so this settles only doubtful images. It draws them to absent classes too.
     """
     source, target = shares + 1e-6
     correction = (source / target).clamp(1 / balance, balance).log()
