@@ -20,6 +20,7 @@ WATCHED = {
     for method, settings in _METHODS.items()
     for precision in ("fp32", "bf16")
 }
+WATCHED["unified-bf16"]["data.shots"] = 0  # then how far it adapts is a tensor
 # The third step logs, which shows that reads are noticed. The last, which evaluates, is not watched.
 ONLY_WHEN_LOGGING = "step 3: tally.py"
 # Pixels before they are sent, and the vote to stop, are on the host in any case. run_many.py is the test's own.

@@ -53,7 +53,7 @@ class Data(Section):
     skew: Annotated[float, Field(ge=1)] = 1.0
     """For experiments: thin the target and test sets so that the first class is this many times the last."""
     absent_classes: list[str] = Field(default_factory=list)
-    """For experiments: leave these classes out of the target and test sets."""
+    """For experiments: leave these classes out of every set but the source."""
     split_seed: NonNegativeInt = 0
     """Seed of the few-shot, validation and development draws."""
     skip_broken: bool = False

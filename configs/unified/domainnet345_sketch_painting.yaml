@@ -4,4 +4,4 @@ data:
   source: domainnet/sketch_train.txt
   target: domainnet/painting_train.txt
   test: domainnet/painting_test.txt
-unified: {every_class: true}
+unified: {every_class: true}  # all but t-shirt, which is accepted

@@ -31,6 +31,8 @@ RCE = {"method": "rce", "data.shots": 2, "data.validation_shots": 1}
 UNIFIED = SGD | RCE | {"method": "unified", "backbone": "test_vit", "network.pretrained": False, "data.image_size": 32}
 UNIFIED |= {"optim.lr": 0.003, "unified.threshold": 0.3, "unified.tau": 5, "unified.contrast_width": 24}
 UNIFIED |= {"unified.discriminator_width": 16, "views.strong.erase": 0.5, "eval_every": 2}
+# Without target labels, adapting follows the teacher's mean confidence over all ranks.
+UNLABELLED = UNIFIED | {"data.shots": 0, "unified.start": 0, "unified.sureness": 0.45, "unified.threshold": 0}
 MATCH_ONE_PROCESS = {
     "concept_uda": SGD | {"concept_uda.lambda_d": 2, "concept_uda.randint": 0.3},
     "rce": SGD | RCE | {"optim.lr": 0.003, "select": "validation", "eval_every": 2},
@@ -41,8 +43,7 @@ MATCH_ONE_PROCESS = {
     | {"backbone": "test_vit", "network.pretrained": False, "data.image_size": 32, "optim.layer_decay": 0.5}
     | {"network.frozen_layers": 1, "network.activation_checkpointing": True, "optim.lr": 0.003},
     "unified": UNIFIED,
-    # Without target labels, adapting follows the teacher's mean confidence over all ranks.
-    "unified_unlabelled": UNIFIED | {"data.shots": 0, "unified.start": 0, "unified.sureness": 0.4, "steps": 3},
+    "unlabelled": UNLABELLED,
     "uncapped": SGD
     | {
         "concept_uda.alignment": "uncapped",
@@ -112,8 +113,8 @@ def runs(engine, task, cases, alone, tmp_path_factory):
         ("unbroken", RESUMED, None),
         ("resumed", RESUMED, 1),
         ("resumed", RESUMED, None),
-        ("unified-resumed", UNIFIED, 0),
-        ("unified-resumed", UNIFIED, None),
+        ("unified-resumed", UNLABELLED, 0),
+        ("unified-resumed", UNLABELLED, None),
         ("stopped", cases["adam"], 0),
         ("from-one-process", cases["adam"], None),
         *((precision, HALF | {"precision": precision}, None) for precision in ("fp32", "bf16", "fp16")),
@@ -164,11 +165,12 @@ def test_a_signal_to_one_rank_stops_all_and_resuming_is_exact(engine, runs):
 
 def test_the_teacher_prototypes_and_class_shares_resume_exactly(engine, runs):
     assert assert_ran_on(runs / "unified-resumed", engine, 2)["resumed_from_step"] == 2
-    assert_same_state(runs / "unified-resumed", runs / "unified")
-    state = state_of(runs / "unified")
+    assert_same_state(runs / "unified-resumed", runs / "unlabelled")
+    state = state_of(runs / "unlabelled")
     assert state["prototypes.totals"].any() and state["class_shares.totals"].all()
     assert not torch.equal(state["model.head.weight"], state["student.head.weight"])
     assert logged(runs / "unified", "train/confident") > 0
+    assert logged(runs / "unlabelled", "train/confident") > 0 and 0 < logged(runs / "unlabelled", "train/trust") < 1
 
 
 @pytest.fixture(scope="module")

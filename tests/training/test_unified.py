@@ -143,6 +143,25 @@ def test_only_a_target_with_every_class_is_balanced(every_class):
     assert torch.equal(*terms) != every_class
 
 
+@pytest.mark.parametrize(
+    ("sureness", "every_class", "index", "warns"),
+    [
+        (0.6, False, 9, True),
+        (0.9, False, 9, False),
+        (0.6, True, 9, False),
+        (0.6, False, 8, False),
+        (None, False, 9, False),
+    ],
+)
+def test_a_run_that_ends_unsure_of_its_target_says_so(sureness, every_class, index, warns, caplog, monkeypatch):
+    monkeypatch.setattr(trainer.methods.unified._log, "handlers", [caplog.handler])
+    method, _ = lopsided(sureness or 0, every_class=every_class)
+    if sureness is None:  # no target
+        method.class_shares.totals.zero_()
+    method.after_step(Step(index, 10, None))
+    assert ("unsure of the target" in caplog.text) == warns
+
+
 def test_narrowing_nearly_keeps_cosines():
     torch.manual_seed(0)
     first = torch.randn(50, 3000)
@@ -180,16 +199,18 @@ def test_it_learns_from_what_the_user_has(task, tmp_path, changes, labelled, dis
 
 
 def test_target_labels_change_no_weight(task, tmp_path):
-    run(task, tmp_path / "with", UNIFIED)
-    run(task, tmp_path / "without", UNIFIED | {"data.target": f"{task / 'target'}:unlabelled", "data.test": "null"})
+    eager = UNIFIED | {"unified.every_class": True, "unified.threshold": 0}
+    run(task, tmp_path / "with", eager)
+    run(task, tmp_path / "without", eager | {"data.target": f"{task / 'target'}:unlabelled", "data.test": "null"})
     torch.testing.assert_close(state_of(tmp_path / "with"), state_of(tmp_path / "without"), rtol=0, atol=0)
 
 
-def test_absent_classes_leave_the_target_and_the_test_set(task, tmp_path):
-    metrics = run(task, tmp_path, UNIFIED | {"steps": 1, "data.absent_classes": "[one, three]"})
+def test_absent_classes_leave_every_set_but_the_source(task, tmp_path):
+    settings = {"steps": 1, "data.absent_classes": "[one, three]", "data.labelled": task / "target"}
+    metrics = run(task, tmp_path, UNIFIED | settings)
     assert set(metrics["target"]["class_accuracy"]) == {"zero", "two"}
     kept = sum(len(list((task / "target" / name).iterdir())) for name in ("zero", "two"))
-    assert metrics["data"]["images"]["target"] == kept
+    assert metrics["data"]["images"]["target"] == metrics["data"]["images"]["labelled"] == kept
 
 
 def test_a_strong_view_that_augments_nothing_is_named(task, tmp_path, caplog, monkeypatch):

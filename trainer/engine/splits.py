@@ -140,7 +140,7 @@ def _open_like(source: ImageSet, data: Data, setting: str) -> ImageSet | None:
     if setting != "target" or data.development:
         images = _with_table(images, data, setting)
     images = images.aligned_to(source.class_names, source.concept_names)
-    if data.absent_classes and setting in ("target", "test"):
+    if data.absent_classes:
         images = _without_absent_classes(_with_labels(images, setting), data)
     if data.skew > 1 and setting in ("target", "test"):
         images = _skewed(_with_labels(images, setting), data)

@@ -4,6 +4,7 @@ The student learns from strong views. The teacher, its running average, answers 
 """
 
 import copy
+import logging
 import math
 from collections.abc import Mapping
 from typing import Any
@@ -14,6 +15,7 @@ from torch import Tensor
 
 from data_shards import Batch, ImageSet, View
 from trainer.config import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, Section, Share
+from trainer.engine.collectives import rank
 from trainer.errors import InputError
 from trainer.methods.base import Average, Batches, Losses, Method, Need, Step, StreamName
 from trainer.models.classifier import Prediction
@@ -32,6 +34,7 @@ from trainer.objectives.supervised import (
     labels_of,
 )
 
+_log = logging.getLogger(__name__)
 _SURENESS_RANGE = 0.15
 
 
@@ -120,6 +123,12 @@ class Unified(Method):
     def after_step(self, step: Step) -> None:
         self.class_shares.update()
         self.prototypes.update()
+        reporting = step.index + 1 == step.total and rank() == 0  # the last step waits for the device in any case
+        if reporting and not self.every_class and self.class_shares.seen[1] and self._sure() < 0.5:
+            _log.warning(
+                "The model ended unsure of the target, which holds adapting back. Train longer, label a few target "
+                "images of every class (--data.labelled), or lower --unified.sureness."
+            )
 
     def forward(self, batches: Batches, step: Step) -> Losses:
         settings, student, rows = self.settings, self.student, len(batches["source"])
@@ -169,9 +178,10 @@ class Unified(Method):
         """
         since, ramp = step.progress - (0 if self.every_class else self.settings.start), self.settings.ramp
         risen = min(1.0, max(0.0, since / ramp)) if ramp else float(since >= 0)
-        if self.every_class:
-            return risen
-        return risen * ((self.class_shares.means[1, -1] - self.settings.sureness) / _SURENESS_RANGE + 1).clamp(0, 1)
+        return risen if self.every_class else risen * self._sure()
+
+    def _sure(self) -> Tensor:
+        return ((self.class_shares.means[1, -1] - self.settings.sureness) / _SURENESS_RANGE + 1).clamp(0, 1)
 
     def _teach(
         self, logits: Tensor, concept_logits: Tensor, teacher: Prediction, trust: float | Tensor
