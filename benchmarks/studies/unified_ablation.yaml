@@ -3,14 +3,14 @@ columns:
   Accuracy %: development.accuracy
   Concept F1 %: development.concept_f1
 rows:
-  - {name: 'MNIST-M: all parts', recipe: unified/mnist_mnistm_cpu, settings: {data.development: 1000, steps: 1200, eval_every: 1200}}
-  - {name: 'MNIST-M: no class consistency', recipe: unified/mnist_mnistm_cpu, settings: {data.development: 1000, steps: 1200, eval_every: 1200, unified.lambda_class: 0}}
-  - {name: 'MNIST-M: no concept consistency', recipe: unified/mnist_mnistm_cpu, settings: {data.development: 1000, steps: 1200, eval_every: 1200, unified.lambda_concepts: 0}}
-  - {name: 'MNIST-M: no grounding', recipe: unified/mnist_mnistm_cpu, settings: {data.development: 1000, steps: 1200, eval_every: 1200, unified.lambda_grounding: 0}}
-  - {name: 'MNIST-M: no alignment', recipe: unified/mnist_mnistm_cpu, settings: {data.development: 1000, steps: 1200, eval_every: 1200, unified.lambda_d: 0}}
-  - {name: 'MNIST-M: no contrast', recipe: unified/mnist_mnistm_cpu, settings: {data.development: 1000, steps: 1200, eval_every: 1200, unified.lambda_contrast: 0}}
-  - {name: 'MNIST-M: no averaging', recipe: unified/mnist_mnistm_cpu, settings: {data.development: 1000, steps: 1200, eval_every: 1200, unified.teacher_decay: 0}}
-  - {name: 'MNIST-M: with every_class', recipe: unified/mnist_mnistm_cpu, settings: {data.development: 1000, steps: 1200, eval_every: 1200, unified.every_class: true}}
+  - {name: 'MNIST-M: all parts', recipe: unified/mnist_mnistm_cpu, settings: {data.development: 1000, steps: 1000, eval_every: 1000}}
+  - {name: 'MNIST-M: no class consistency', recipe: unified/mnist_mnistm_cpu, settings: {data.development: 1000, steps: 1000, eval_every: 1000, unified.lambda_class: 0}}
+  - {name: 'MNIST-M: no concept consistency', recipe: unified/mnist_mnistm_cpu, settings: {data.development: 1000, steps: 1000, eval_every: 1000, unified.lambda_concepts: 0}}
+  - {name: 'MNIST-M: no grounding', recipe: unified/mnist_mnistm_cpu, settings: {data.development: 1000, steps: 1000, eval_every: 1000, unified.lambda_grounding: 0}}
+  - {name: 'MNIST-M: no alignment', recipe: unified/mnist_mnistm_cpu, settings: {data.development: 1000, steps: 1000, eval_every: 1000, unified.lambda_d: 0}}
+  - {name: 'MNIST-M: no contrast', recipe: unified/mnist_mnistm_cpu, settings: {data.development: 1000, steps: 1000, eval_every: 1000, unified.lambda_contrast: 0}}
+  - {name: 'MNIST-M: no averaging', recipe: unified/mnist_mnistm_cpu, settings: {data.development: 1000, steps: 1000, eval_every: 1000, unified.teacher_decay: 0}}
+  - {name: 'MNIST-M: with every_class', recipe: unified/mnist_mnistm_cpu, settings: {data.development: 1000, steps: 1000, eval_every: 1000, unified.every_class: true}}
   - {name: 'Demo: all parts', recipe: demo, settings: {data.development: 200, data.source_validation: 0, steps: 500, eval_every: 500}}
   - {name: 'Demo: no class consistency', recipe: demo, settings: {data.development: 200, data.source_validation: 0, steps: 500, eval_every: 500, unified.lambda_class: 0}}
   - {name: 'Demo: no concept consistency', recipe: demo, settings: {data.development: 200, data.source_validation: 0, steps: 500, eval_every: 500, unified.lambda_concepts: 0}}
