@@ -49,7 +49,7 @@ def measure(run_dir: Path, data_root: Path) -> dict[str, float]:
     answers = own.logits.argmax(1)
     figures = {"accuracy": float(np.mean(answers.numpy() == test.labels))}
     if model.labelled_concepts:
-        truth = torch.from_numpy(test.concepts).float()
+        truth = torch.tensor(test.concepts).float()
         truth = torch.nn.functional.pad(truth, (0, own.concepts.shape[1] - truth.shape[1]), value=-1)
         corrected = model.decide(codes, truth.clamp(min=0), truth >= 0).logits.argmax(1)
         return figures | {"every_concept_corrected": float(np.mean(corrected.numpy() == test.labels))}

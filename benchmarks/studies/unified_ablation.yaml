@@ -11,19 +11,10 @@ rows:
   - {name: 'MNIST-M: no contrast', recipe: unified/mnist_mnistm_cpu, settings: {data.development: 1000, steps: 1000, eval_every: 1000, unified.lambda_contrast: 0}}
   - {name: 'MNIST-M: no averaging', recipe: unified/mnist_mnistm_cpu, settings: {data.development: 1000, steps: 1000, eval_every: 1000, unified.teacher_decay: 0}}
   - {name: 'MNIST-M: with every_class', recipe: unified/mnist_mnistm_cpu, settings: {data.development: 1000, steps: 1000, eval_every: 1000, unified.every_class: true}}
-  - {name: 'Demo: all parts', recipe: demo, settings: {data.development: 200, data.source_validation: 0, steps: 500, eval_every: 500}}
-  - {name: 'Demo: no class consistency', recipe: demo, settings: {data.development: 200, data.source_validation: 0, steps: 500, eval_every: 500, unified.lambda_class: 0}}
-  - {name: 'Demo: no concept consistency', recipe: demo, settings: {data.development: 200, data.source_validation: 0, steps: 500, eval_every: 500, unified.lambda_concepts: 0}}
-  - {name: 'Demo: no grounding', recipe: demo, settings: {data.development: 200, data.source_validation: 0, steps: 500, eval_every: 500, unified.lambda_grounding: 0}}
-  - {name: 'Demo: no alignment', recipe: demo, settings: {data.development: 200, data.source_validation: 0, steps: 500, eval_every: 500, unified.lambda_d: 0}}
-  - {name: 'Demo: no contrast', recipe: demo, settings: {data.development: 200, data.source_validation: 0, steps: 500, eval_every: 500, unified.lambda_contrast: 0}}
-  - {name: 'Demo: no averaging', recipe: demo, settings: {data.development: 200, data.source_validation: 0, steps: 500, eval_every: 500, unified.teacher_decay: 0}}
-  - {name: 'Demo: with every_class', recipe: demo, settings: {data.development: 200, data.source_validation: 0, steps: 500, eval_every: 500, unified.every_class: true}}
-  - {name: 'USPS: all parts', recipe: unified/mnist_usps_cpu, settings: {data.development: 1500, steps: 500, eval_every: 500}}
-  - {name: 'USPS: no class consistency', recipe: unified/mnist_usps_cpu, settings: {data.development: 1500, steps: 500, eval_every: 500, unified.lambda_class: 0}}
-  - {name: 'USPS: no concept consistency', recipe: unified/mnist_usps_cpu, settings: {data.development: 1500, steps: 500, eval_every: 500, unified.lambda_concepts: 0}}
-  - {name: 'USPS: no grounding', recipe: unified/mnist_usps_cpu, settings: {data.development: 1500, steps: 500, eval_every: 500, unified.lambda_grounding: 0}}
-  - {name: 'USPS: no alignment', recipe: unified/mnist_usps_cpu, settings: {data.development: 1500, steps: 500, eval_every: 500, unified.lambda_d: 0}}
-  - {name: 'USPS: no contrast', recipe: unified/mnist_usps_cpu, settings: {data.development: 1500, steps: 500, eval_every: 500, unified.lambda_contrast: 0}}
-  - {name: 'USPS: no averaging', recipe: unified/mnist_usps_cpu, settings: {data.development: 1500, steps: 500, eval_every: 500, unified.teacher_decay: 0}}
-  - {name: 'USPS: with every_class', recipe: unified/mnist_usps_cpu, settings: {data.development: 1500, steps: 500, eval_every: 500, unified.every_class: true}}
+  - {name: 'USPS: all parts', recipe: unified/mnist_usps_cpu, settings: {data.development: 1500, steps: 600, eval_every: 600}}
+  - {name: 'USPS: no class consistency', recipe: unified/mnist_usps_cpu, settings: {data.development: 1500, steps: 600, eval_every: 600, unified.lambda_class: 0}}
+  - {name: 'USPS: no concept consistency', recipe: unified/mnist_usps_cpu, settings: {data.development: 1500, steps: 600, eval_every: 600, unified.lambda_concepts: 0}}
+  - {name: 'USPS: no grounding', recipe: unified/mnist_usps_cpu, settings: {data.development: 1500, steps: 600, eval_every: 600, unified.lambda_grounding: 0}}
+  - {name: 'USPS: no alignment', recipe: unified/mnist_usps_cpu, settings: {data.development: 1500, steps: 600, eval_every: 600, unified.lambda_d: 0}}
+  - {name: 'USPS: no contrast', recipe: unified/mnist_usps_cpu, settings: {data.development: 1500, steps: 600, eval_every: 600, unified.lambda_contrast: 0}}
+  - {name: 'USPS: no averaging', recipe: unified/mnist_usps_cpu, settings: {data.development: 1500, steps: 600, eval_every: 600, unified.teacher_decay: 0}}

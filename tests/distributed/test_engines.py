@@ -33,6 +33,7 @@ UNIFIED |= {"optim.lr": 0.003, "unified.threshold": 0.3, "unified.tau": 5, "unif
 UNIFIED |= {"unified.discriminator_width": 16, "views.strong.erase": 0.5, "eval_every": 2}
 # Without target labels, adapting follows the teacher's mean confidence over all ranks.
 UNLABELLED = UNIFIED | {"data.shots": 0, "unified.start": 0, "unified.sureness": 0.41, "unified.threshold": 0}
+UNLABELLED |= {"unified.wait": 0}
 MATCH_ONE_PROCESS = {
     "concept_uda": SGD | {"concept_uda.lambda_d": 2, "concept_uda.randint": 0.3},
     "rce": SGD | RCE | {"optim.lr": 0.003, "select": "validation", "eval_every": 2},

@@ -99,7 +99,7 @@ def test_a_target_label_for_each_class_shows_that_none_is_absent(labels, known):
 def lopsided(sureness, **settings):
     """A method whose teacher has so far named mostly one class on the target, and a step's batches."""
     torch.manual_seed(0)
-    settings = Settings(start=0.2, ramp=0.4, threshold=0.2, lambda_d=2, tau=5, **settings)
+    settings = Settings(start=0.2, ramp=0.4, threshold=0.2, lambda_d=2, tau=5, **{"wait": 0} | settings)
     method = Unified(spec(concepts=3), settings).double()
     with torch.no_grad():
         method.model.head.weight.normal_(0, 0.5)
@@ -132,6 +132,13 @@ def test_a_target_that_may_lack_classes_waits_for_a_sure_teacher(every_class, in
     (full,) = torch.autograd.grad(late.terms["discriminator"], trusting.student.embed.bias)
     assert full.any()
     torch.testing.assert_close(now, trust * full, rtol=1e-5, atol=1e-9)
+
+
+@pytest.mark.parametrize(("steps", "start"), [(600, 300), (1000, 400), (4000, 800)])
+def test_a_short_run_waits_for_more_than_its_share(steps, start):
+    method, batches = lopsided(1, wait=400)
+    trust = [method(batches, Step(index, steps, None)).statistics["trust"] for index in (start, start + 1)]
+    assert trust[0] == 0 < trust[1]
 
 
 @pytest.mark.parametrize("every_class", [False, True])

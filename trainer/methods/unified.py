@@ -75,6 +75,8 @@ class Settings(Section):
     """With every_class: the largest factor on the odds of a class that is named too often or too seldom; 1: none."""
     start: Share = 0.2
     """Without every_class: share of the steps before the ramp begins."""
+    wait: NonNegativeInt = 400
+    """Without every_class: the fewest steps before the ramp begins, though never more than half the run."""
     sureness: Share = 0.8
     """Without every_class: adapting fades under this mean confidence on the target, and stops 0.15 under it."""
     teacher_decay: Share = 0.99
@@ -176,7 +178,8 @@ class Unified(Method):
         A teacher's mistakes are taught back, and for good if they name a class that the target lacks. Where that may
         be so, the teacher gets time to learn and must be sure of the target.
         """
-        since, ramp = step.progress - (0 if self.every_class else self.settings.start), self.settings.ramp
+        start = 0 if self.every_class else max(self.settings.start, min(0.5, self.settings.wait / step.total))
+        since, ramp = step.progress - start, self.settings.ramp
         risen = min(1.0, max(0.0, since / ramp)) if ramp else float(since >= 0)
         return risen if self.every_class else risen * self._sure()
 
