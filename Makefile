@@ -4,7 +4,7 @@ GPU_PYTHON := $(or $(PYTHON),$(if $(wildcard $(BIN)/pytest),$(BIN)/python,python
 PYTHON ?= python3
 EXTRAS := dev,deepspeed,onnx
 ifeq ($(shell uname -s),Linux)
-EXTRAS := $(EXTRAS),dali
+EXTRAS := $(EXTRAS),dali,nvcc
 endif
 
 .PHONY: demo test lint cluster-check gpu-check

@@ -164,6 +164,10 @@ class Config(Section):
     """Decoding processes per rank; the default depends on the cores at hand."""
     compile: bool = False
     """Train the backbones through torch.compile. The first step then takes a minute or more."""
+    graph: bool = False
+    """Capture the whole step in a CUDA graph, which a GPU replays without waiting for Python."""
+    threads: PositiveInt | None = None
+    """CPU threads per rank; the default is OMP_NUM_THREADS if you set it, or else the rank's share of the cores."""
     profile: bool = False
     """Write a trace of five steps into the run's profile/ folder."""
     checkpoint_every: PositiveInt = 500

@@ -16,8 +16,9 @@ from data_shards.image_set import ImageSet
 from data_shards.loaders import memory
 from data_shards.loaders.batch import Batch, Stream
 from data_shards.loaders.crop import crop, pixels_of
-from data_shards.loaders.render import render, to_device
+from data_shards.loaders.render import render
 from data_shards.loaders.schedule import BatchPlan, Schedule
+from data_shards.loaders.transfer import all_to_device, on_own_stream
 from data_shards.loaders.view_plan import plan_view
 from data_shards.randomness import Draws
 from data_shards.view import View
@@ -62,10 +63,11 @@ def train_batches(
     world_size: int = 1,
     device: Device,
     workers: int | None = None,
+    dtype: torch.dtype = torch.float32,
 ) -> Generator[dict[str, Batch], None, None]:
     """Endless batches, one of each stream for every step from `start_step` on. Close it to end its workers.
 
-    A rank gets the rows `rank::world_size` of the step's global batch.
+    A rank gets the rows `rank::world_size` of the step's global batch. `dtype` is that of the views.
     """
     for name, stream in streams.items():
         if not len(stream.images):
@@ -75,7 +77,8 @@ def train_batches(
                 f"A batch of {stream.batch_size} for {name!r} leaves some of {world_size} ranks empty. Raise it."
             )
     _check_available(loader)
-    return _batches(Schedule(dict(streams), rank, world_size, seed, start_step), loader, torch.device(device), workers)
+    schedule = Schedule(dict(streams), rank, world_size, seed, start_step)
+    return _batches(schedule, loader, torch.device(device), workers, dtype)
 
 
 def eval_batches(
@@ -125,22 +128,20 @@ def _check_available(loader: str) -> None:
 
 
 def _batches(
-    schedule: Schedule, loader: str, device: torch.device, workers: int | None
+    schedule: Schedule, loader: str, device: torch.device, workers: int | None, dtype: torch.dtype = torch.float32
 ) -> Generator[dict[str, Batch], None, None]:
+    if not any(stream.views for stream in schedule.streams.values()):
+        loader = "memory"  # there is nothing to decode
     module = import_module(f"data_shards.loaders.{loader}")  # only now, as DALI is optional
-    with closing(module.load_views(schedule, device, workers)) as steps:
-        for step in steps:
-            yield {
-                name: _batch(schedule.streams[name].images, plan, views, device) for name, (plan, views) in step.items()
-            }
+    with closing(module.load_views(schedule, device, workers, dtype)) as drawn:
+        steps = (
+            {name: _batch(schedule.streams[name].images, plan, views, device) for name, (plan, views) in step.items()}
+            for step in drawn
+        )
+        yield from on_own_stream(steps, device) if device.type == "cuda" else steps
 
 
 def _batch(images: ImageSet, plan: BatchPlan, views: dict[str, Tensor], device: torch.device) -> Batch:
-    return Batch(
-        views,
-        to_device(images.labels[plan.rows], device) if images.class_names else None,
-        to_device(images.concepts[plan.rows].astype(np.float32), device) if images.concept_names else None,
-        to_device(plan.rows, device),
-        to_device(plan.valid, device),
-        to_device(plan.random, device),
-    )
+    known = images.labels[plan.rows], images.concepts[plan.rows].astype(np.float32)
+    labels, concepts, *others = all_to_device([*known, plan.rows, plan.valid, plan.random], device)
+    return Batch(views, labels if images.class_names else None, concepts if images.concept_names else None, *others)

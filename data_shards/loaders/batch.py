@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -30,7 +30,7 @@ class Batch:
     """One rank's samples. Every tensor is on the device."""
 
     views: dict[str, Tensor]
-    """float32 [B, 3, S, S] from 0 to 1, channels last."""
+    """[B, 3, S, S] from 0 to 1, channels last; float32 unless another type was asked for."""
     labels: Tensor | None
     """int64 [B]; -1 is unknown. None if the set has no classes."""
     concepts: Tensor | None
@@ -45,20 +45,21 @@ class Batch:
     def __len__(self) -> int:
         return len(self.index)
 
+    def map(self, change: Callable[[Tensor], Tensor]) -> Batch:
+        """The batch with `change` applied to each of its tensors."""
+        return Batch(
+            {name: change(pixels) for name, pixels in self.views.items()},
+            None if self.labels is None else change(self.labels),
+            None if self.concepts is None else change(self.concepts),
+            change(self.index),
+            change(self.valid),
+            change(self.random),
+        )
+
     def chunk(self, n: int) -> list[Batch]:
         """Exactly `n` contiguous micro-batches, whose sizes differ by at most one."""
 
-        def piece(tensor: Tensor, i: int) -> Tensor:
-            return tensor.tensor_split(n)[i]
+        def piece(i: int) -> Batch:
+            return self.map(lambda tensor: tensor.tensor_split(n)[i])
 
-        return [
-            Batch(
-                {name: piece(pixels, i) for name, pixels in self.views.items()},
-                None if self.labels is None else piece(self.labels, i),
-                None if self.concepts is None else piece(self.concepts, i),
-                piece(self.index, i),
-                piece(self.valid, i),
-                piece(self.random, i),
-            )
-            for i in range(n)
-        ]
+        return [piece(i) for i in range(n)]

@@ -1,4 +1,4 @@
-"""The DALI loader: decoding and the views up to the blur in one graph, on a GPU or on the CPU."""
+"""The DALI loader: decoding and cropping in one graph, on a GPU or on the CPU."""
 
 from collections.abc import Generator
 from contextlib import ExitStack, closing
@@ -6,11 +6,11 @@ from multiprocessing import resource_tracker
 from typing import Any
 
 import torch
-from nvidia.dali import Pipeline, fn, math, types
+from nvidia.dali import Pipeline, fn, types
 from torch import Tensor
 
-from data_shards.loaders.dali_feed import Feed, parameters
-from data_shards.loaders.render import finish
+from data_shards.loaders.dali_feed import Feed
+from data_shards.loaders.render import render
 from data_shards.loaders.schedule import BatchPlan, Schedule
 from data_shards.loaders.workers import cores_per_rank, default_workers
 from data_shards.processes import job_signals_held, map_in_threads
@@ -23,7 +23,7 @@ Node = Any
 
 
 def load_views(
-    schedule: Schedule, device: torch.device, workers: int | None
+    schedule: Schedule, device: torch.device, workers: int | None, dtype: torch.dtype = torch.float32
 ) -> Generator[dict[str, tuple[BatchPlan, dict[str, Tensor]]], None, None]:
     """Yields each stream's plan and finished views. `workers` processes read for each stream."""
     readers = min(_MOST_READERS, default_workers(device)) if workers is None else workers
@@ -44,9 +44,9 @@ def load_views(
                     _name_the_bad_image(schedule, name, number)
                     raise
                 # DLPack hands over the memory without a copy, and orders it on torch's current stream.
-                drawn = (torch.from_dlpack(output.as_tensor()).to(device) for output in outputs)
-                views = map(finish, drawn, plan.views.values())
-                step[name] = plan, dict(zip(plan.views, views, strict=True))
+                crops = {key: torch.from_dlpack(out.as_tensor()) for key, out in zip(plan.views, outputs, strict=True)}
+                views = {key: render(crops[key], view, device, dtype=dtype) for key, view in plan.views.items()}
+                step[name] = plan, views
             yield step
 
 
@@ -77,7 +77,7 @@ def _start(feed: Feed, device: torch.device, readers: int, stack: ExitStack) -> 
 
 
 def _graph(encoded: Node, table: Node, example: BatchPlan, on_gpu: bool) -> list[Node]:
-    """One output for each view. `example` shows which parameters each view takes from the table."""
+    """One output of uint8 crops for each view of `example`. A row of the table holds the views' boxes."""
     image = fn.decoders.image(
         encoded,
         device="mixed" if on_gpu else "cpu",
@@ -85,36 +85,12 @@ def _graph(encoded: Node, table: Node, example: BatchPlan, on_gpu: bool) -> list
         adjust_orientation=False,  # packing has done that
         jpeg_fancy_upsampling=True,  # as libjpeg does, so that all loaders decode alike
     )
-    outputs, start = [], 0
-    for plan in example.views.values():
-        values = {}
-        for name, column in parameters(plan).items():
-            width = column.shape[1]
-            values[name] = table[start] if width == 1 else table[start : start + width]
-            start += width
-        outputs.append(_view(image, values, plan.view.size))
+    boxes, outputs = fn.cast(table, dtype=types.INT32), []
+    for number, plan in enumerate(example.views.values()):
+        corner, extent = boxes[4 * number : 4 * number + 2], boxes[4 * number + 2 : 4 * number + 4]
+        box = fn.slice(image, start=corner, shape=extent, axis_names="WH")
+        outputs.append(fn.resize(box, size=[plan.view.size] * 2, interp_type=types.INTERP_LINEAR, antialias=True))
     return outputs
-
-
-def _view(image: Node, values: dict[str, Node], size: int) -> Node:
-    def whole(name: str) -> Node:
-        return fn.cast(values[name], dtype=types.INT32)
-
-    pixels = fn.slice(image, start=whole("corner"), shape=whole("extent"), axis_names="WH")
-    pixels = fn.resize(pixels, size=[size, size], interp_type=types.INTERP_LINEAR, antialias=True)
-    pixels = fn.crop_mirror_normalize(
-        pixels, mirror=whole("flip") if "flip" in values else 0, std=255.0, dtype=types.FLOAT, output_layout="HWC"
-    )
-    if "warp" in values:  # without a fill value, the border is repeated
-        matrix = fn.reshape(values["warp"], shape=[2, 3])
-        pixels = fn.warp_affine(pixels, matrix=matrix, inverse_map=True, interp_type=types.INTERP_LINEAR)
-    if "matrix" in values:
-        bright = math.min(pixels * values["gain"], 1.0)
-        lift = fn.reductions.sum(fn.reductions.mean(bright, axes=[0, 1]) * values["lift"])
-        pixels = math.clamp(fn.coord_transform(bright, M=fn.reshape(values["matrix"], shape=[3, 3])) + lift, 0.0, 1.0)
-    if "sigma" in values:
-        pixels = fn.gaussian_blur(pixels, sigma=values["sigma"])
-    return math.clamp(pixels, 0.0, 1.0) if "warp" in values or "sigma" in values else pixels
 
 
 def _name_the_bad_image(schedule: Schedule, stream: str, number: int) -> None:

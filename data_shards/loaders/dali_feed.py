@@ -1,4 +1,4 @@
-"""What the DALI graph is fed: encoded images, and a row of view parameters for each.
+"""What the DALI graph is fed: encoded images, and a row of crop boxes for each.
 
 DALI's own reader and random operators keep state, which would rule out exact resume and a change of world size.
 """
@@ -27,15 +27,14 @@ class Feed:
         plan, images = self.schedule.plan(self.stream, number), self.schedule.streams[self.stream].images
         encoded = [np.frombuffer(images.read(row), np.uint8) for row in plan.rows.tolist()]
         # One array, as DALI spends time on the training thread for every sample of every array.
-        columns = [column for view in plan.views.values() for column in parameters(view).values()]
-        return encoded, np.concatenate(columns, axis=1, dtype=np.float32)
+        return encoded, np.concatenate([view.boxes for view in plan.views.values()], axis=1, dtype=np.float32)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _arrive_in_reader, (self.schedule, self.stream, os.getpid())
 
 
 def parameters(plan: ViewPlan) -> dict[str, np.ndarray]:
-    """A view's plan in DALI's conventions, each entry [B, n]."""
+    """A view's plan in DALI's conventions, each entry [B, n], for a graph of your own that goes on past the crop."""
     count, size = len(plan.boxes), plan.view.size
     found = {"corner": plan.boxes[:, :2], "extent": plan.boxes[:, 2:]}
     if plan.flip is not None:

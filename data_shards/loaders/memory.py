@@ -22,7 +22,7 @@ def bytes_needed(images: ImageSet, image_size: int) -> int:
 
 
 def load_views(
-    schedule: Schedule, device: torch.device, workers: int | None
+    schedule: Schedule, device: torch.device, workers: int | None, dtype: torch.dtype = torch.float32
 ) -> Generator[dict[str, tuple[BatchPlan, dict[str, Tensor]]], None, None]:
     """Yields each stream's plan and finished views. It needs no workers."""
     for number in schedule.numbers():
@@ -31,7 +31,7 @@ def load_views(
             images = schedule.streams[name].images
             kept = _KEPT.get(images) or _KEPT.setdefault(images, _KeptPixels(images))
             crops = {key: kept.crops(images, plan.rows, view, device) for key, view in plan.views.items()}
-            step[name] = plan, {key: render(crops[key], view, device) for key, view in plan.views.items()}
+            step[name] = plan, {key: render(crops[key], view, device, dtype=dtype) for key, view in plan.views.items()}
         yield step
 
 

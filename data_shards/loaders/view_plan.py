@@ -47,6 +47,11 @@ class ViewPlan:
     erased: np.ndarray | None = None
     """int64 [B, 2, 2]: where the hidden square starts and ends, across and then down, in pixels of the result."""
 
+    @property
+    def only_crops(self) -> bool:
+        steps = self.flip, self.warp, self.colour, self.sigma, self.kernels, self.noise, self.erased
+        return all(step is None for step in steps)
+
 
 def plan_view(view: View, sizes: np.ndarray, draws: Draws) -> ViewPlan:
     """Plans a view of images with these widths and heights."""

@@ -28,7 +28,7 @@ def default_workers(device: torch.device) -> int:
 
 
 def load_views(
-    schedule: Schedule, device: torch.device, workers: int | None
+    schedule: Schedule, device: torch.device, workers: int | None, dtype: torch.dtype = torch.float32
 ) -> Generator[dict[str, tuple[BatchPlan, dict[str, Tensor]]], None, None]:
     """Yields each stream's plan and finished views."""
     workers = default_workers(device) if workers is None else workers
@@ -51,7 +51,8 @@ def load_views(
             step = {}
             for name, plan in plans.items():
                 crops = {key: slots[slot][name, key][: len(plan.rows)] for key in plan.views}
-                step[name] = plan, {key: render(crops[key], view, device) for key, view in plan.views.items()}
+                views = {key: render(crops[key], view, device, dtype=dtype) for key, view in plan.views.items()}
+                step[name] = plan, views
             yield step
 
 

@@ -2,8 +2,11 @@
 
 import sys
 
+import numpy as np
 import torch
 from torch import Tensor
+
+from concept_kernels.view_steps import LARGEST_SIGMA, VIEW_STEPS
 
 FLOAT_TYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 
@@ -33,6 +36,20 @@ def check_nt_xent(a: Tensor, b: Tensor, temperature: float) -> None:
         raise TypeError(f"temperature must be a Python number (it gets no gradient), got {type(temperature).__name__}")
     if not 0 < temperature <= sys.float_info.max:
         raise ValueError(f"temperature must be positive and finite, got {temperature}")
+
+
+def check_render_view(crops: Tensor, steps: np.ndarray, dtype: torch.dtype) -> None:
+    _check_tensor("crops", crops, (torch.uint8,))
+    if crops.dim() != 4 or crops.shape[3] != 3 or not 0 < crops.shape[1] == crops.shape[2]:
+        raise ValueError(f"crops must have shape [B, S, S, 3] with S > 0, got {list(crops.shape)}")
+    if not isinstance(steps, np.ndarray) or steps.dtype != VIEW_STEPS:
+        raise TypeError("steps must be a NumPy array of the type VIEW_STEPS")
+    if steps.shape != crops.shape[:1]:
+        raise ValueError(f"steps must have shape [{len(crops)}] to match crops, got {list(steps.shape)}")
+    if not ((steps["sigma"] >= 0) & (steps["sigma"] <= LARGEST_SIGMA)).all():
+        raise ValueError(f"steps: sigma must be from 0 to {LARGEST_SIGMA}")
+    if dtype not in FLOAT_TYPES[:3]:
+        raise TypeError(f"dtype must be {' or '.join(map(str, FLOAT_TYPES[:3]))}, got {dtype}")
 
 
 def _check_tensor(name: str, tensor: Tensor, dtypes: tuple[torch.dtype, ...]) -> None:

@@ -107,7 +107,11 @@ def _differentiate(ctx: Any, grad_loss: Tensor | None, _: Tensor | None) -> tupl
         both = torch.stack([a, b])
         (gradient,) = torch.autograd.grad(reference.nt_xent(both[0], both[1], ctx.temperature), both, create_graph=True)
     # Scaling before the cast lets a float16 loss scale do its work.
-    grad_a, grad_b = (gradient * grad_loss).to(a.dtype).view(2, *a.shape).unbind()
+    if a.is_cuda and type(grad_loss) is Tensor and not torch.is_grad_enabled():
+        scaled = torch.mul(gradient, grad_loss, out=torch.empty_like(gradient, dtype=a.dtype))  # one launch for both
+    else:
+        scaled = (gradient * grad_loss).to(a.dtype)
+    grad_a, grad_b = scaled.view(2, *a.shape).unbind()
     return grad_a, grad_b, None, None, None, None
 
 

@@ -5,10 +5,12 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
+from concept_kernels import plain_views
+
 
 @dataclass(frozen=True)
 class Kernels:
-    """Four functions without autograd. Results are contiguous; all but `mixed` and its gradient have `sum_dtype`.
+    """Functions without autograd. Results are contiguous; all but views, `mixed` and its gradient have `sum_dtype`.
 
     NT-Xent takes a and b as [G, N, d] and numbers the rows of a group a0, b0, a1, b1, ... Pairs `first` to
     `first + count` are the caller's own, and the others serve as negatives only.
@@ -24,3 +26,5 @@ class Kernels:
     # (a, b, temperature, first, count, lse, with_gradient) -> mean loss of all rows, gradient [2, G, count, d]
     # lse is that of all rows, or None when all are the caller's own. An unwanted gradient is empty.
     nt_xent: Callable[..., tuple[Tensor, Tensor]]
+    # (crops, table of view steps on the host, dtype) -> pixels [B, S, S, 3]
+    render_view: Callable[..., Tensor] = plain_views.render_view

@@ -2,11 +2,13 @@
 
 from collections.abc import Iterator
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from concept_kernels import plain, reference
 from concept_kernels.interface import Kernels
+from concept_kernels.view_steps import VIEW_STEPS, as_table
 
 # Wide enough for TF32 or bfloat16 matrix products, which the user may have allowed. A broken build is far outside.
 TOLERANCE = 2e-2
@@ -56,6 +58,22 @@ def _results(
 
     pairs = width + 2
     a, b = random(2, 2, pairs, width).to(dtype)
-    loss, gradient = kernels.nt_xent(*there(a, b), 0.5, 0, pairs, None, True)
-    yield "nt_xent", loss, reference.nt_xent(a.double(), b.double(), 0.5)
-    yield "nt_xent's gradient", gradient, plain.KERNELS.nt_xent(*exact(a, b), 0.5, 0, pairs, None, True)[1]
+    exact_gradient = plain.KERNELS.nt_xent(*exact(a, b), 0.5, 0, pairs, None, True)[1]
+    # In one call, and in the two that several ranks make, which a GPU serves with the kernels for large batches.
+    for lse in (None, kernels.negative_lse(*there(a, b), 0.5, 0, pairs)):
+        loss, gradient = kernels.nt_xent(*there(a, b), 0.5, 0, pairs, lse, True)
+        yield "nt_xent", loss, reference.nt_xent(a.double(), b.double(), 0.5)
+        yield "nt_xent's gradient", gradient, exact_gradient
+
+    crops, table = (random(1, width, width, 3).sigmoid() * 255).byte(), _every_view_step(generator)
+    view = kernels.render_view(crops.to(device), table, dtype)
+    yield "render_view", view, plain.KERNELS.render_view(crops, table, torch.float64)
+
+
+def _every_view_step(generator: torch.Generator) -> Tensor:
+    steps = np.zeros(1, VIEW_STEPS)
+    table = as_table(steps).uniform_(-0.3, 0.3, generator=generator)  # any switch but 0 is on
+    steps["warp"] += np.eye(2, 3)
+    steps["matrix"] += np.eye(3)
+    steps["gain"], steps["sigma"], steps["erased"] = 1.1, 0.7, (2, 5)
+    return table

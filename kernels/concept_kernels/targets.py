@@ -1,5 +1,6 @@
 """The native libraries that can be built, and the compiler commands for them."""
 
+import importlib.util
 import os
 import platform
 import shlex
@@ -81,7 +82,20 @@ def find_host_compiler() -> list[str]:
 
 def find_nvcc() -> list[str]:
     home = os.environ.get("CUDA_HOME")
+    if not home and (from_wheels := wheel_nvcc()):  # it is of torch's own CUDA release, which the system's may not be
+        return from_wheels
     for candidate in [f"{home}/bin/nvcc"] if home else ["nvcc", "/usr/local/cuda/bin/nvcc"]:
         if shutil.which(candidate):
             return [candidate]
-    raise BuildError("nvcc was not found: install the CUDA toolkit, or set CUDA_HOME")
+    raise BuildError('nvcc was not found: run pip install ".[nvcc]", or install the CUDA toolkit and set CUDA_HOME')
+
+
+def wheel_nvcc() -> list[str] | None:
+    """The compiler of the `nvcc` extra, if it is installed."""
+    release = (torch.version.cuda or "").partition(".")[0]
+    namespace = importlib.util.find_spec("nvidia")
+    for folder in (namespace and namespace.submodule_search_locations) or ():
+        root = Path(folder, f"cu{release}")
+        if (root / "bin" / "nvcc").is_file():
+            return [str(root / "bin" / "nvcc"), f"-L{root / 'lib'}"]
+    return None

@@ -17,6 +17,7 @@ BUILDS = {
     "portable": lambda: portable_kernels(4),
     "16-lanes": lambda: portable_kernels(16),
     "emulated-cuda": lambda: emulated_cuda_kernels(tile_side=36),
+    "emulated-cuda-untiled": lambda: emulated_cuda_kernels(tile_side=None),
 }
 ON_GPU = pytest.param("cuda", marks=pytest.mark.gpu)
 
@@ -37,7 +38,7 @@ def device(request):
     yield from put_behind_the_ops(request.param)
 
 
-@pytest.fixture(params=["cpu", "plain", "portable", "16-lanes", "emulated-cuda", ON_GPU])
+@pytest.fixture(params=["cpu", "plain", "portable", "16-lanes", "emulated-cuda", "emulated-cuda-untiled", ON_GPU])
 def any_device(request):
     """Like `device`, and also the CUDA source run on the CPU, which is too slow for large inputs."""
     yield from put_behind_the_ops(request.param)
@@ -48,9 +49,9 @@ def native_device(request):
     yield from put_behind_the_ops(request.param)
 
 
-@pytest.fixture
-def emulated_cuda():
-    yield from put_behind_the_ops("emulated-cuda")
+@pytest.fixture(params=["emulated-cuda", "emulated-cuda-untiled"])
+def emulated_cuda(request):
+    yield from put_behind_the_ops(request.param)
 
 
 @pytest.fixture

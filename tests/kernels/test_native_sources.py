@@ -29,7 +29,19 @@ def nvcc():
         pytest.skip("needs nvcc")
 
 
-def test_cuda_library_builds_and_registers_for_sm_90(nvcc):
+def test_the_nvcc_extra_is_preferred_unless_a_toolkit_is_named(monkeypatch, tmp_path):
+    if targets.wheel_nvcc() is None:
+        pytest.skip("needs the nvcc extra")
+    monkeypatch.delenv("CUDA_HOME", raising=False)
+    assert targets.find_nvcc() == targets.wheel_nvcc()
+    monkeypatch.setenv("CUDA_HOME", str(tmp_path))
+    with pytest.raises(targets.BuildError, match="nvcc was not found"):
+        targets.find_nvcc()
+
+
+def test_cuda_library_builds_and_registers_for_sm_90(nvcc, monkeypatch):
+    if targets.wheel_nvcc():
+        monkeypatch.delenv("CUDA_HOME", raising=False)
     ops = build.load(targets.cuda_target(9, 0))
     assert all(op.default.has_kernel_for_dispatch_key("CUDA") for op in (ops.mix_backward, ops.fold_tile))
 

@@ -15,6 +15,7 @@ from trainer.engine.batch_norm import share_statistics
 from trainer.engine.collectives import gather_rows
 from trainer.engine.launch import Launch
 from trainer.engine.splits import Splits
+from trainer.engine.stepper import AUTOCAST_TYPES
 from trainer.errors import InputError
 from trainer.methods.base import Need, Step, StreamName
 
@@ -26,8 +27,13 @@ _MISSING = {
 
 
 class Feed:
-    def __init__(self, config: Config, splits: Splits, needs: Mapping[StreamName, Need], launch: Launch) -> None:
+    def __init__(
+        self, config: Config, splits: Splits, needs: Mapping[StreamName, Need], launch: Launch, half_views: bool = False
+    ) -> None:
+        """With `half_views`, a GPU's training views come in the type that its backbone computes in."""
         self.config, self.launch = config, launch
+        halved = half_views and launch.device.type == "cuda"
+        self.dtype = (halved and AUTOCAST_TYPES[launch.precision]) or torch.float32
         self.size = int(config.data.image_size)
         self.eval_view = config.views.eval.at(self.size)
         available = splits.sets()
@@ -73,6 +79,7 @@ class Feed:
             world_size=self.launch.world_size,
             device=self.launch.device,
             workers=self.config.workers,
+            dtype=self.dtype,
         )
 
     def global_labels(self, step: int, stream: str) -> np.ndarray:

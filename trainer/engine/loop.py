@@ -40,6 +40,7 @@ class Loop:
         self._tally = Tally()
         self._names: list[str] = []
         self._status = 0
+        self._last_step: torch.cuda.Event | None = None
 
     @property
     def finished(self) -> bool:
@@ -82,13 +83,16 @@ class Loop:
         began = time.perf_counter()
         with torch.profiler.record_function("data"):
             batch = next(batches)
-        waited = time.perf_counter() - began
+        # The time is lost only if a GPU has run out of work meanwhile.
+        waited = time.perf_counter() - began if self._last_step is None or self._last_step.query() else 0.0
         self._seed_dropout()
         values = self.stepper.step(batch, self.feed.step(self.step, self.stepper.method))
         if self.stepper.value_names != self._names:  # a new phase has other losses
             self._log()
             self._names = self.stepper.value_names
         self._tally.add(values)
+        if values.is_cuda:
+            self._last_step = torch.cuda.current_stream(values.device).record_event()
         self.step += 1
         self._throughput.count_step(waited)
         if self._monitor:

@@ -19,11 +19,13 @@ from trainer.engine.allocator import keep_freed_memory
 from trainer.engine.checkpoints import Checkpoint, Checkpoints, read_checkpoint
 from trainer.engine.collectives import from_first_rank, gather_rows
 from trainer.engine.feed import Feed
+from trainer.engine.graph import GraphStepper
 from trainer.engine.launch import Launch, explaining_lost_ranks, shorten_timeout
 from trainer.engine.loop import Loop
 from trainer.engine.results import write_results
 from trainer.engine.splits import Splits, check_paths, open_splits, resolve_auto
 from trainer.engine.stepper import Stepper
+from trainer.engine.threads import share_cores
 from trainer.engine.updates import UpdatesStepper, has_own_updates
 from trainer.errors import InputError
 from trainer.evaluation.selection import Selection
@@ -46,6 +48,9 @@ def train(config: Config) -> Outcome:
     """Train, or resume, the run that `config` describes. Under a launcher every rank calls this."""
     launch = Launch.read(config)
     check_paths(config.data)
+    if config.graph:
+        _check_graph(config, launch)
+    share_cores(config.threads, launch.device)
     joined_before = dist.is_initialized()
     with run_folder.claim(config) if launch.rank == 0 else contextlib.nullcontext():
         # Packing, downloads and builds take file locks, so they happen once and under no collective's time-out.
@@ -58,7 +63,9 @@ def train(config: Config) -> Outcome:
             _check_zero(config, method)
         if config.compile:
             _check_compile(config, launch, method)
-        feed = Feed(config, splits, method.streams(), launch)
+        if config.graph and has_own_updates(method):
+            raise InputError(f"graph: with these settings {config.method} takes its own gradients. Leave graph out.")
+        feed = Feed(config, splits, method.streams(), launch, half_views=method.static_step)
         native = concept_kernels.backend(launch.device) == "native"
         with explaining_lost_ranks(config):
             outcome = _train(config, launch, launch.start(config), method, splits, feed, native)
@@ -102,7 +109,7 @@ def prepare_stepper(
     if config.compile:
         for backbone in (module for module in method.modules() if isinstance(module, Backbone)):
             backbone.compile_for_training()
-    stepper = _stepper_class(launch, method)(accelerator, method.train(), config, launch.precision)
+    stepper = _stepper_class(config, launch, method)(accelerator, method.train(), config, launch.precision)
     stepper.restore(resumed.optimizer if resumed else None)
     return stepper, method_facts
 
@@ -132,6 +139,7 @@ def _train(
         "world_size": launch.world_size,
         "device": launch.device.type,
         "precision": launch.precision,
+        "threads": torch.get_num_threads(),
         "loader": feed.loader,
         "kernels": "native" if all_native else "fallback",
     }
@@ -141,10 +149,14 @@ def _train(
     facts |= {"resumed_from_step": loop.step, "data": splits.protocol, **method_facts}
     shorten_timeout(config.distributed.timeout, stepper.process_groups())
 
-    status = 0 if loop.finished else loop.run()
+    with contextlib.closing(stepper):
+        status = 0 if loop.finished else loop.run()
+        facts |= stepper.facts()
     if not loop.finished:
         _log.info("Stopped at step %d with a checkpoint. Run the same command again to go on.", loop.step)
         return Outcome(status, None)
+    if launch.rank == 0:
+        method.after_run()
     return Outcome(0, write_results(loop, splits, facts))
 
 
@@ -167,7 +179,21 @@ def _check_compile(config: Config, launch: Launch, method: Method) -> None:
         raise InputError("compile needs a C++ compiler on a CPU, and there is none. Install g++, or leave it out.")
 
 
-def _stepper_class(launch: Launch, method: Method) -> type[Stepper]:
+def _check_graph(config: Config, launch: Launch) -> None:
+    reason = None
+    if not method_class(config.method).static_step:
+        reason = f"{config.method} does not declare a static step, so a replay could repeat an earlier step's numbers"
+    elif launch.deepspeed:
+        reason = "DeepSpeed reads values from the device in every step, which a CUDA graph cannot do"
+    elif launch.device.type != "cuda":
+        reason = "a CUDA graph needs a GPU, and this run is on the CPU"
+    if reason:
+        raise InputError(f"graph: {reason}. Set --graph false.")
+
+
+def _stepper_class(config: Config, launch: Launch, method: Method) -> type[Stepper]:
+    if config.graph:
+        return GraphStepper
     if not launch.deepspeed:
         return UpdatesStepper if has_own_updates(method) else Stepper
     from trainer.engine.zero import ZeroStepper

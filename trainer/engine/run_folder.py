@@ -23,6 +23,8 @@ _MAY_CHANGE = (
     "loader",
     "workers",
     "compile",
+    "graph",
+    "threads",
     "profile",
     "checkpoint_every",
     "keep_checkpoints",

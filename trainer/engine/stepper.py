@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
 import torch
@@ -10,8 +10,10 @@ from accelerate import Accelerator
 from accelerate.utils import DistributedDataParallelKwargs
 from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.optim.sgd import sgd
 
 from trainer.config import Config
+from trainer.engine.dials import Dials
 from trainer.engine.optimizer import build_optimizer, learning_rate, state_keys
 from trainer.errors import InputError
 from trainer.methods.base import Average, Batches, Losses, Method, Step
@@ -52,6 +54,8 @@ class _Gateway(nn.Module):
 
 
 class Stepper:
+    _takes_tensor_rates = True
+
     def __init__(self, accelerator: Accelerator, method: Method, config: Config, precision: str) -> None:
         self.accelerator, self.method, self.config, self.precision = accelerator, method, config, precision
         self.device = accelerator.device
@@ -59,6 +63,7 @@ class Stepper:
         self.state_keys = state_keys(config.optim)
         self.value_names: list[str] = []
         self.gateway = _Gateway(method)
+        self._dials = Dials(self.device)
         self._prepare()
 
     def _prepare(self) -> None:
@@ -83,11 +88,31 @@ class Stepper:
         """The groups that the engine has made for itself."""
         return []
 
+    def facts(self) -> dict[str, Any]:
+        """What metrics.json should say of how the steps were taken."""
+        return {}
+
+    def close(self) -> None:
+        """Call after the last step."""
+
     def step(self, batches: Batches, step: Step) -> Tensor:
         """One update. Returns this rank's losses and statistics in the order of `value_names`, on the device."""
+        groups, self._averages = self.optimizer.param_groups, self.method.averages(step)
         rate = learning_rate(self.config.optim, step.index, step.total)
-        for group in self.optimizer.param_groups:
-            group["lr"] = rate * group["lr_scale"]
+        rates: list[Any] = [*(rate * group["lr_scale"] for group in groups), *(mean.rate for mean in self._averages)]
+        scheduled = self.method.schedule(step)
+        if self.method.static_step and self._takes_tensor_rates:
+            on_device = self._dials.set(scheduled | {f"rate {number}": rate for number, rate in enumerate(rates)})
+            rates = list(on_device.values())[len(scheduled) :]
+        else:
+            on_device = self._dials.set(scheduled)
+        for group, group_rate in zip(groups, rates, strict=False):
+            group["lr"] = group_rate
+        self._averages = [mean._replace(rate=r) for mean, r in zip(self._averages, rates[len(groups) :], strict=True)]
+        return self._take(batches, replace(step, scheduled=on_device))
+
+    def _take(self, batches: Batches, step: Step) -> Tensor:
+        """The part of a step that runs on the device."""
         if type(self.method).before_step is not Method.before_step:
             self.without_gradients(lambda: self.method.before_step(step), autocast=True)
         parts = self.config.accumulate
@@ -95,7 +120,7 @@ class Stepper:
         with sdpa_kernel(SDPBackend.MATH) if self.method.second_derivatives else contextlib.nullcontext():
             values = self._learn([{name: chunk[part] for name, chunk in chunks.items()} for part in range(parts)], step)
         with torch.no_grad():
-            for average in self.method.averages(step):
+            for average in self._averages:
                 self._follow(average)
             self.method.after_step(step)
         return values
@@ -126,7 +151,8 @@ class Stepper:
             yield
 
     def _backward(self, loss: Tensor) -> None:
-        self.scaler.scale(loss / self.config.accumulate).backward()
+        parts = self.config.accumulate
+        self.scaler.scale(loss / parts if parts > 1 else loss).backward()
 
     def _update(self) -> None:
         if self.config.optim.clip:
@@ -139,7 +165,13 @@ class Stepper:
     def _follow(self, average: Average) -> None:
         pairs = zip(average.average.parameters(), average.trained.parameters(), strict=True)
         moving = [(self._own_part(slow), self._own_part(fast)) for slow, fast in pairs if fast.requires_grad]
-        torch._foreach_lerp_([slow for slow, _ in moving], [fast for _, fast in moving], average.rate)
+        slow, fast = [slow for slow, _ in moving], [fast for _, fast in moving]
+        if isinstance(average.rate, Tensor):
+            # The fused lerp takes no tensor as its weight. This is the same one pass: slow -= rate * (slow - fast).
+            plain: dict[str, Any] = {"momentum": 0, "dampening": 0, "nesterov": False}
+            sgd(slow, fast, [None] * len(slow), fused=True, lr=average.rate, weight_decay=1, maximize=True, **plain)
+        else:
+            torch._foreach_lerp_(slow, fast, average.rate)
 
     def _own_part(self, parameter: nn.Parameter) -> Tensor:
         """What this rank stores of a parameter."""

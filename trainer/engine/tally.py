@@ -20,9 +20,9 @@ class Tally:
 
     def add(self, values: Tensor) -> None:
         # A sum that has turned non-finite stays so, which makes this count the steps before each term first did.
-        self._sums = values if self._sums is None else self._sums + values
-        finite = self._sums.isfinite().float()
-        self._finite_steps = finite if self._finite_steps is None else self._finite_steps + finite
+        if self._sums is None or self._finite_steps is None:  # its own memory, since the caller may reuse `values`
+            self._sums, self._finite_steps = torch.zeros_like(values), torch.zeros_like(values)
+        self._finite_steps += self._sums.add_(values).abs() < torch.inf
         self._steps += 1
 
     def read(self, names: Sequence[str], step: int) -> dict[str, float]:

@@ -24,6 +24,8 @@ _log = logging.getLogger(__name__)
 
 
 class ZeroStepper(Stepper):
+    _takes_tensor_rates = False  # its optimiser may run on the host
+
     def _prepare(self) -> None:
         # DeepSpeed calls collectives by names that torch 2.14 deprecates, which would print a line per step.
         warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+` is deprecated", FutureWarning)

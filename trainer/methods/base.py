@@ -50,6 +50,8 @@ class Step:
     global_labels: Callable[[str], np.ndarray]
     """The labels of a stream's whole batch, over all ranks, without a wait for the device."""
     sweep: Sweep = _no_sweep
+    scheduled: Mapping[str, Tensor] | None = None
+    """The method's `schedule` on the device. Read it through `Method.scheduled`."""
 
     @property
     def progress(self) -> float:
@@ -72,10 +74,17 @@ class Losses(NamedTuple):
     """Scalars that are only logged."""
 
     def total(self) -> Tensor:
-        first, *rest = (
-            term * self.weights[name] if name in self.weights else term for name, term in self.terms.items()
-        )
-        return sum(rest, first)
+        total: Tensor | None = None
+        for name, term in self.terms.items():
+            weight = self.weights.get(name, 1)
+            if total is None:
+                total = term * weight if name in self.weights else term
+            elif isinstance(weight, Tensor):
+                total = total.addcmul(term, weight)
+            else:
+                total = total.add(term, alpha=weight)
+        assert total is not None, "a step needs a loss"
+        return total
 
 
 Gradients = dict[nn.Parameter, Tensor]
@@ -114,6 +123,8 @@ class Method(nn.Module):
     """What `data.image_size: auto` means, if not the images' own size."""
     no_zero: str | None = None
     """Why the method cannot run under ZeRO, as the end of a sentence that begins with "it"."""
+    static_step = False
+    """All that changes from step to step comes from the batches, buffers or `schedule`, so a graph can replay it."""
     second_derivatives = False
     """A loss holds a gradient, so the engine avoids the kernels that cannot be differentiated twice."""
 
@@ -141,11 +152,22 @@ class Method(nn.Module):
         """Look at the streams' whole sets once, on the training device. What it returns goes into metrics.json."""
         return {}
 
+    def schedule(self, step: Step) -> dict[str, float | np.ndarray]:
+        """Numbers that the host works out for a step, such as a ramp. Arrays should take few different shapes."""
+        return {}
+
+    def scheduled(self, step: Step) -> Mapping[str, Any]:
+        """`schedule`, as float32 tensors on the device when the engine takes the step."""
+        return self.schedule(step) if step.scheduled is None else step.scheduled
+
     def before_step(self, step: Step) -> None:
         """Work without gradients that a whole step shares, such as refreshing prototypes."""
 
     def after_step(self, step: Step) -> None:
         """Work without gradients after the update, such as folding the step's sums into running means."""
+
+    def after_run(self) -> None:
+        """Called on the first rank when the last step is done, to warn of what the method has seen."""
 
     def averages(self, step: Step) -> list[Average]:
         """The engine keeps them, since under ZeRO-3 no rank holds a whole parameter."""

@@ -47,6 +47,7 @@ class Settings(Section):
 
 class ConceptUda(Method):
     needs_concept_labels = True
+    static_step = True
     model: ConceptEmbeddingModel
     settings: Settings
 

@@ -60,6 +60,7 @@ class Settings(Section):
 
 
 class Rce(Method):
+    static_step = True
     model: RepresentativeConceptModel
     settings: Settings
 
@@ -100,10 +101,13 @@ class Rce(Method):
             domains["target"] = (images["labelled"], settings.target_anchors, 1 - settings.mu)
         return {"classes_short_of_anchors": self.bank.choose_anchors(domains, view, seed)}
 
-    def before_step(self, step: Step) -> None:
+    def schedule(self, step: Step) -> dict[str, Any]:
         # Refreshing before step t equals the paper's refresh after step t - 1; the first step has no prototypes.
-        if self.bank is not None and step.index > 0:
-            self.bank.refresh(self.model.concept_network, self._classes_to_refresh(step))
+        return {} if self.bank is None or step.index == 0 else self.bank.plan(self._classes_to_refresh(step))
+
+    def before_step(self, step: Step) -> None:
+        if self.bank is not None:
+            self.bank.follow(self.model.concept_network, self.scheduled(step))
 
     def _classes_to_refresh(self, step: Step) -> np.ndarray:
         classes = self.spec.classes
@@ -124,14 +128,15 @@ class Rce(Method):
         logits = self.model.classify(concepts, relevance)
         terms = {
             "class": class_loss(logits, labels),
-            "reconstruction": F.mse_loss(at_least_float32(self.decoder(concepts)), images[:rows]),
+            "reconstruction": F.mse_loss(at_least_float32(self.decoder(concepts)), at_least_float32(images[:rows])),
             "sparsity": concepts.abs().sum(1).mean(),
         }
         if settings.ccl:
             first, second = every_view[rows:].unflatten(0, (2, domains, -1))
             terms["contrast"] = contrastive_loss(first, second, settings.temperature)
         if self.bank is not None:
-            terms["grounding"] = F.mse_loss(concepts, self.bank.prototypes[labels]) * (step.index > 0)
+            grounding = F.mse_loss(concepts, self.bank.prototypes[labels])
+            terms["grounding"] = grounding if step.index > 0 else grounding * 0
             by_domain = concepts.unflatten(0, (domains, -1)), labels.view(domains, -1)
             terms["fidelity"] = fidelity_loss(*by_domain, self.spec.classes)
         weights = {

@@ -15,7 +15,6 @@ from torch import Tensor
 
 from data_shards import Batch, ImageSet, View
 from trainer.config import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, Section, Share
-from trainer.engine.collectives import rank
 from trainer.errors import InputError
 from trainer.methods.base import Average, Batches, Losses, Method, Need, Step, StreamName
 from trainer.models.classifier import Prediction
@@ -85,6 +84,7 @@ class Settings(Section):
 
 class Unified(Method):
     auto_backbones = ("compact", "resnet18")
+    static_step = True
     model: ConceptEmbeddingModel
     settings: Settings
 
@@ -125,8 +125,9 @@ class Unified(Method):
     def after_step(self, step: Step) -> None:
         self.class_shares.update()
         self.prototypes.update()
-        reporting = step.index + 1 == step.total and rank() == 0  # the last step waits for the device in any case
-        if reporting and not self.every_class and self.class_shares.seen[1] and self._sure() < 0.5:
+
+    def after_run(self) -> None:
+        if not self.every_class and self.class_shares.seen[1] and self._sure() < 0.5:
             _log.warning(
                 "The model ended unsure of the target, which holds adapting back. Train longer, label a few target "
                 "images of every class (--data.labelled), or lower --unified.sureness."
@@ -172,15 +173,18 @@ class Unified(Method):
         given = batch.random[:, :0] if batch.concepts is None else batch.concepts
         return F.pad(given, (0, len(self.model.concept_names) - given.shape[1]), value=-1)
 
+    def schedule(self, step: Step) -> dict[str, Any]:
+        start = 0 if self.every_class else max(self.settings.start, min(0.5, self.settings.wait / step.total))
+        since, ramp = step.progress - start, self.settings.ramp
+        return {"risen": min(1.0, max(0.0, since / ramp)) if ramp else float(since >= 0)}
+
     def _trust(self, step: Step) -> float | Tensor:
         """How far the student adapts, from 0 to 1.
 
         A teacher's mistakes are taught back, and for good if they name a class that the target lacks. Where that may
         be so, the teacher gets time to learn and must be sure of the target.
         """
-        start = 0 if self.every_class else max(self.settings.start, min(0.5, self.settings.wait / step.total))
-        since, ramp = step.progress - start, self.settings.ramp
-        risen = min(1.0, max(0.0, since / ramp)) if ramp else float(since >= 0)
+        risen = self.scheduled(step)["risen"]
         return risen if self.every_class else risen * self._sure()
 
     def _sure(self) -> Tensor:

@@ -51,7 +51,7 @@ class Backbone(nn.Module):
 
     def _normalise(self, images: Tensor) -> Tensor:
         if self.instance_norm:
-            centred = images - images.mean((2, 3), keepdim=True)
+            centred = images - images.mean((2, 3), keepdim=True, dtype=self.mean.dtype)
             return centred * (centred.square().mean((2, 3), keepdim=True) + 1e-4).rsqrt()
         return (images - self.mean) / self.std
 

@@ -50,10 +50,10 @@ def adversarial_alignment(
     """
     factor = torch.zeros((), device=features.device, dtype=torch.promote_types(features.dtype, torch.float32))
     logits = at_least_float32(discriminator(scale_gradient(features, factor)))
-    source, target = logits[:sources], logits[sources:]
+    source, target = logits.split([sources, len(logits) - sources])  # slices would take five ops backwards
     loss = (F.softplus(source).mean() + F.softplus(-target).mean()) / 2
     with torch.no_grad():
         gate = torch.ones_like(factor) if cap is None else (mean_over_ranks(loss) < cap).to(factor.dtype)
-        factor.copy_(-weight * gate)
-        accuracy = ((source < 0).float().mean() + (target >= 0).float().mean()) / 2
+        factor.sub_(weight * gate)
+        accuracy = (source < 0).float().mean().lerp((target >= 0).float().mean(), 0.5)
     return Alignment(loss, accuracy, gate)

@@ -1,6 +1,7 @@
 """Paper 2's prototype bank (equation 5): each class's mean concepts over a few fixed anchor images."""
 
 import logging
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -12,9 +13,9 @@ from trainer.engine.batch_norm import share_statistics
 from trainer.engine.collectives import rank, sum_over_ranks, world_size
 
 _log = logging.getLogger(__name__)
-_CHUNK = {"cpu": 48, "cuda": 256}
-# cuDNN tunes itself anew for every batch size that it meets, so a GPU gets few of them.
-_ROUND_UP_TO = {"cpu": 1, "cuda": 16}
+_CHUNK = {"cpu": 48, "cuda": 384}
+# Every number of anchors needs its own tuning by cuDNN and its own CUDA graph, so there are few of them.
+_ROUND_UP_TO = {"cpu": 8, "cuda": 32}
 
 
 class AnchorBank(nn.Module):
@@ -56,31 +57,37 @@ class AnchorBank(nn.Module):
         self.pixels = pixels.permute(0, 2, 3, 1).contiguous().to(self.prototypes.device)
         return short
 
-    @torch.no_grad()
     def refresh(self, network: nn.Module, classes: np.ndarray) -> None:
         """Recompute the prototypes of these distinct classes. All ranks call it with the same ones."""
-        device = self.prototypes.device
+        self.follow(network, self.plan(classes))
+
+    def plan(self, classes: np.ndarray) -> dict[str, np.ndarray]:
+        """The host's half of `refresh`: this rank's anchors, padded to a length that all ranks share."""
         wanted = np.flatnonzero(np.isin(self.labels, classes))
         if not len(wanted):
-            return
+            return {}
         mine = wanted[wanted % world_size() == rank()]
-        multiple = _ROUND_UP_TO[device.type]
-        padded = -(-np.bincount(wanted % world_size()).max() // multiple) * multiple
-        rows, shares = np.zeros(padded, np.int64), np.zeros((len(classes), padded))
-        rows[: len(mine)] = mine // world_size()
-        shares[:, : len(mine)] = (classes[:, None] == self.labels[mine]) * self.weights[mine]
+        longest, multiple = np.bincount(wanted % world_size()).max(), _ROUND_UP_TO[self.prototypes.device.type]
+        padded = min(-(-longest // multiple) * multiple, -(-len(self.labels) // world_size()))
+        anchors = np.zeros((3, padded))
+        anchors[:, : len(mine)] = mine // world_size(), self.labels[mine], self.weights[mine]
+        return {"anchors": anchors, "refreshed": np.isin(np.arange(len(self.prototypes)), classes)}
 
+    @torch.no_grad()
+    def follow(self, network: nn.Module, plan: Mapping[str, np.ndarray | Tensor]) -> None:
+        """The device's half."""
+        if "anchors" not in plan:
+            return
+        device, kind = self.prototypes.device, self.prototypes.dtype
+        anchors, refreshed = (torch.as_tensor(plan[name], dtype=kind, device=device) for name in ("anchors", "refreshed"))
+        rows, labels, weights = anchors
         share_statistics(network)
         was_training = network.training
         network.eval()
-        kind = self.prototypes.dtype
-        chunks = self._upload(rows).split(_CHUNK[device.type])
+        chunks = rows.long().split(_CHUNK[device.type])
         concepts = torch.cat([network(self.pixels[chunk].permute(0, 3, 1, 2).to(kind) / 255) for chunk in chunks])
         network.train(was_training)
         with torch.autocast(device.type, enabled=False):
-            means = sum_over_ranks(self._upload(shares).to(kind) @ concepts.to(kind))
-        self.prototypes.index_copy_(0, self._upload(classes), means)
-
-    def _upload(self, values: np.ndarray) -> Tensor:
-        host = torch.from_numpy(values)
-        return host.pin_memory().to(self.prototypes.device, non_blocking=True) if self.prototypes.is_cuda else host
+            shares = (labels == torch.arange(len(self.prototypes), device=device)[:, None]) * weights
+            means = sum_over_ranks(shares @ concepts.to(kind))
+        torch.where(refreshed[:, None] > 0, means, self.prototypes, out=self.prototypes)

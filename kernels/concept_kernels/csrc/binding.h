@@ -13,6 +13,7 @@
 #include <tuple>
 
 #include "formulas.h"
+#include "view.h"
 
 // Each build has a namespace of its own, so that several can be loaded at once.
 #define CK_LIBRARY(name, m) STABLE_TORCH_LIBRARY(name, m)
@@ -151,6 +152,28 @@ std::tuple<Tensor, Tensor, Tensor, Tensor> mix_backward_op(Tensor grad_mixed, Te
                               out(grad_weight), out(grad_bias), mask ? out(grad_override) : nullptr});
   });
   return {grad_embeddings, grad_weight, grad_bias, grad_override};
+}
+
+constexpr const char* kRenderViewSchema =
+    "render_view(Tensor crops, Tensor table, int blur_radius, ScalarType dtype) -> Tensor";
+
+template <class Device>
+Tensor render_view_op(Tensor crops, Tensor table, int64_t blur_radius, ScalarType dtype) {
+  constexpr int64_t kLargestSide = 8192;  // keeps an image's offsets within an int
+  const Device device(crops);
+  STD_TORCH_CHECK(crops.dim() == 4 && crops.numel() > 0, "crops must be [B, S, S, 3] and not empty");
+  const int64_t count = crops.size(0), size = crops.size(1);
+  STD_TORCH_CHECK(size <= kLargestSide, "the crops are too large");
+  STD_TORCH_CHECK(blur_radius >= 1 && blur_radius <= kLargestBlurRadius, "the blur's radius is out of range");
+  crops = input(crops, crops, {count, size, size, 3}, ScalarType::Byte);
+  table = input(table, crops, {count, sizeof(ViewSteps) / sizeof(float)});
+  const Tensor pixels = empty(crops, {count, size, size, 3}, dtype);
+  with_element_type<Device>(pixels, [&](auto element) {
+    using T = decltype(element);
+    device.run(
+        ViewBatch<T>{count, int(size), int(blur_radius), in<uint8_t>(crops), in<ViewSteps>(table), out<T>(pixels)});
+  });
+  return pixels;
 }
 
 }  // namespace ck

@@ -7,8 +7,11 @@
 
 #include "cpu/concept_mix.h"
 #include "cpu/nt_xent.h"
+#include "cpu/view.h"
 #include "cuda/concept_mix.cuh"
+#include "cuda/nt_xent_small.cuh"
 #include "cuda/nt_xent_tiles.cuh"
+#include "cuda/view.cuh"
 
 using namespace ck;
 
@@ -65,6 +68,16 @@ void cuda_contrast(int64_t groups, int64_t pairs, int64_t width, int64_t rows, i
   cuda::input_gradient(views, {pairs - count, count, pushes, pulls, 1.f, gradient}, nullptr);
 }
 
+template <class T>
+void cuda_small_contrast(int64_t groups, int64_t pairs, int64_t width) {
+  Arrays arrays;
+  const int64_t rows = 2 * groups * pairs;
+  std::vector<cuda::RowFacts> facts(rows);
+  cuda::small_nt_xent<T>({make_views<T>(arrays, groups, pairs, width), 2.f, arrays.make(rows * 2 * pairs), facts.data(),
+                          arrays.make(1), arrays.make(rows * width)},
+                         nullptr);
+}
+
 void run_on_new_threads(int64_t threads, const std::function<void()>& worker) {
   std::vector<std::jthread> running;
   while (threads-- > 0) running.emplace_back(worker);
@@ -88,6 +101,22 @@ void cpu_contrast(int64_t groups, int64_t pairs, int64_t width, float scale, int
                arrays.make(2 * groups * count * width));
 }
 
+// Every step, the second time with parameters that lead far outside the image.
+void views(int size, float sigma) {
+  Arrays arrays;
+  std::vector<ViewSteps> steps(2);
+  for (ViewSteps& own : steps) {
+    std::fill_n(reinterpret_cast<float*>(&own), sizeof own / sizeof(float), 0.5f);
+    own.sigma = sigma, own.erased[0][1] = own.erased[1][1] = 3.f;
+  }
+  steps[1].warp[0][0] = 1e30f, steps[1].warp[1][2] = NAN, steps[1].sigma = 1e30f;
+  steps[1].erased[0][0] = -9.f, steps[1].erased[1][1] = INFINITY;
+  const int64_t values = 2 * size * size * 3;
+  const ViewBatch<float> batch{2, size, int(3 * sigma), arrays.make<uint8_t>(values), steps.data(), arrays.make(values)};
+  cpu::render_views(batch, kTeam);
+  cuda::render_views(batch, arrays.make(2 * batch.workspace()), nullptr);
+}
+
 // Lacks a barrier, and its last thread writes past the end.
 __global__ void faulty_kernel(float* out) {
   __shared__ float shared[64];
@@ -104,6 +133,10 @@ int main(int argument_count, char**) {
   cuda_mixing<__nv_bfloat16>(6, 2, 264);
   cuda_contrast<float>(2, 3, 5, 6, 2);
   cuda_contrast<__nv_bfloat16>(1, 18, 24, 6, 36);
+  cuda_small_contrast<float>(2, 5, 35);
+  cuda_small_contrast<__nv_bfloat16>(1, 19, 8);
+  views(3, 6);
+  views(35, 1);
   cpu_mixing(67, 29, 37);
   cpu_contrast(1, 201, 9, 2, 0, 201);
   cpu_contrast(4, 131, 9, 100, 0, 131);

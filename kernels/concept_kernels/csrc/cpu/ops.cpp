@@ -2,6 +2,7 @@
 #include "../binding.h"
 #include "concept_mix.h"
 #include "nt_xent.h"
+#include "view.h"
 
 namespace ck::cpu {
 namespace {
@@ -39,6 +40,10 @@ struct Device {
   void run(const MixBackward<T>& problem) const {
     mix_backward(problem, torch_team());
   }
+  template <class T>
+  void run(const ViewBatch<T>& batch) const {
+    render_views(batch, torch_team());
+  }
 };
 
 template <class Body>
@@ -75,6 +80,7 @@ std::tuple<Tensor, Tensor> nt_xent_op(Tensor a, Tensor b, double temperature, in
 CK_LIBRARY(CK_NAMESPACE, m) {
   m.def(kMixForwardSchema);
   m.def(kMixBackwardSchema);
+  m.def(kRenderViewSchema);
   m.def("negative_lse(Tensor a, Tensor b, float temperature, int first, int count) -> Tensor");
   m.def(
       "nt_xent(Tensor a, Tensor b, float temperature, int first, int count, Tensor? lse, bool with_gradient)"
@@ -84,6 +90,7 @@ CK_LIBRARY(CK_NAMESPACE, m) {
 CK_LIBRARY_IMPL(CK_NAMESPACE, CPU, m) {
   m.impl("mix_forward", TORCH_BOX(&mix_forward_op<Device>));
   m.impl("mix_backward", TORCH_BOX(&mix_backward_op<Device>));
+  m.impl("render_view", TORCH_BOX(&render_view_op<Device>));
   m.impl("negative_lse", TORCH_BOX(&negative_lse_op));
   m.impl("nt_xent", TORCH_BOX(&nt_xent_op));
 }

@@ -45,6 +45,12 @@ struct ExpSum {
     peak = top;
   }
 
+  __device__ __forceinline__ void merge_lanes() {
+    for (int distance = kWarp / 2; distance > 0; distance /= 2) {
+      merge({swap_lanes(peak, distance), swap_lanes(sum, distance)});
+    }
+  }
+
   __device__ __forceinline__ void fold_into(float& lse) {
     add(Floats<1>{{lse}});
     lse = peak + logf(sum);
@@ -61,9 +67,7 @@ __global__ void __launch_bounds__(kBlock) fold_rows_kernel(Tile tile, float* lse
   for (int64_t column = threadIdx.x % kWarp * N; column < tile.columns; column += kWarp * N) {
     total.add(tile.logits<N>(group, row, column));
   }
-  for (int distance = kWarp / 2; distance > 0; distance /= 2) {
-    total.merge({swap_lanes(total.peak, distance), swap_lanes(total.sum, distance)});
-  }
+  total.merge_lanes();
   if (threadIdx.x % kWarp == 0) total.fold_into(lse[group * tile.matrix_rows + tile.first_row + row]);
 }
 

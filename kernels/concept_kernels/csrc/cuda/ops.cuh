@@ -3,7 +3,9 @@
 
 #include "../binding.h"
 #include "concept_mix.cuh"
+#include "nt_xent_small.cuh"
 #include "nt_xent_tiles.cuh"
+#include "view.cuh"
 
 namespace ck::cuda {
 
@@ -24,6 +26,12 @@ struct Device {
   void run(const MixBackward<T>& p) const {
     const Tensor workspace = empty(like, {mix_workspace(p.batch, p.concepts, p.half)});
     mix_backward(p, out(workspace), queue.stream);
+  }
+
+  template <class T>
+  void run(const ViewBatch<T>& batch) const {
+    const Tensor workspace = empty(like, {view_blocks(batch.count), batch.workspace()});
+    render_views(batch, out(workspace), queue.stream);
   }
 
   const Tensor like;
@@ -107,10 +115,30 @@ Tensor input_gradient_op(Tensor a, Tensor b, Tensor pushes, Tensor pulls, int64_
   return gradient;
 }
 
+template <class Queue>
+std::tuple<Tensor, Tensor> small_nt_xent_op(Tensor a, Tensor b, double temperature, bool with_gradient) {
+  const Queue queue(a);
+  const ViewTensors views(a, b);
+  const int64_t groups = views.groups, rows = 2 * views.pairs;
+  STD_TORCH_CHECK(rows <= kSmallRows && views.width <= INT32_MAX, "the batch is not a small one");
+  const Tensor cosines = empty(a, {groups, rows, rows}), loss = empty(a, {});
+  const Tensor facts = empty(a, {groups, rows, sizeof(RowFacts) / sizeof(float)});
+  const Tensor gradient = with_gradient ? empty(a, {2, groups, views.pairs, views.width}) : empty(a, {0});
+  with_element_type<Device<Queue>>(a, [&](auto element) {
+    using T = decltype(element);
+    small_nt_xent(SmallContrast<T>{views.as<T>(), float(1 / temperature), out(cosines), out<RowFacts>(facts), out(loss),
+                                   with_gradient ? out(gradient) : nullptr},
+                  queue.stream);
+  });
+  return {loss, gradient};
+}
+
 template <class Library>
 void define_ops(Library& m) {
   m.def(kMixForwardSchema);
   m.def(kMixBackwardSchema);
+  m.def(kRenderViewSchema);
+  m.def("small_nt_xent(Tensor a, Tensor b, float temperature, bool with_gradient) -> (Tensor, Tensor)");
   m.def("normalise(Tensor a, Tensor b) -> Tensor");
   m.def("fold_tile(Tensor cosines, Tensor(a!) lse, int row, int column, bool mirrored, float scale) -> ()");
   m.def("row_terms(Tensor a, Tensor b, Tensor lse, float scale) -> (Tensor, Tensor, Tensor)");
@@ -122,6 +150,8 @@ template <class Queue, class Library>
 void implement_ops(Library& m) {
   m.impl("mix_forward", TORCH_BOX(&mix_forward_op<Device<Queue>>));
   m.impl("mix_backward", TORCH_BOX(&mix_backward_op<Device<Queue>>));
+  m.impl("render_view", TORCH_BOX(&render_view_op<Device<Queue>>));
+  m.impl("small_nt_xent", TORCH_BOX(&small_nt_xent_op<Queue>));
   m.impl("normalise", TORCH_BOX(&normalise_op<Queue>));
   m.impl("fold_tile", TORCH_BOX(&fold_tile_op<Queue>));
   m.impl("row_terms", TORCH_BOX(&row_terms_op<Queue>));
