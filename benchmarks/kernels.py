@@ -1,4 +1,4 @@
-"""Times both fused ops against their peers and the hardware's floor; writes a CSV and a plot."""
+"""Times the fused ops against their peers and the hardware's floor; writes a CSV and a plot."""
 
 import argparse
 from pathlib import Path
@@ -9,8 +9,9 @@ from torch._dynamo.exc import BackendCompilerFailed
 
 import concept_kernels
 from benchmarks import timing
-from benchmarks.kernels_cases import FLOOR, OURS, Case, cases, lightly_loss
+from benchmarks.kernels_cases import FLOOR, OURS, Case, cases, lightly_loss, tiny_cases
 from benchmarks.kernels_plot import draw
+from benchmarks.launches import device_launches
 
 REPOSITORY = Path(__file__).resolve().parents[1]
 
@@ -18,8 +19,9 @@ REPOSITORY = Path(__file__).resolve().parents[1]
 def measure(case: Case, device: torch.device, min_seconds: float) -> list[dict[str, Any]]:
     works = {provider: work for provider, work in case.works.items() if _runs_here(provider, work)}
     peaks = {provider: timing.peak_megabytes(work, device) for provider, work in works.items() if provider != FLOOR}
-    if device.type == "cuda":
-        works[f"{OURS}, CUDA graph"] = _captured(works[OURS])
+    launches = {name: len(device_launches(work)) for name, work in works.items() if device.type == "cuda"}
+    if device.type == "cuda" and case.can_be_captured:
+        works |= {f"{name}, CUDA graph": _captured(works[name]) for name in (OURS, "dense torch") if name in works}
     times = timing.compare(works, device, min_seconds, warm_up=False)
     rows = []
     for provider, (p20, median, p80, samples) in times.items():
@@ -35,6 +37,7 @@ def measure(case: Case, device: torch.device, min_seconds: float) -> list[dict[s
                 "samples": samples,
                 "times_ours": scale * median / times[OURS].median,
                 "peak_mb": peaks.get(provider),
+                **({"launches": launches.get(provider)} if launches else {}),
                 "backend": concept_kernels.backend(device),
                 "hardware": timing.hardware(device),
                 "torch": torch.__version__,
@@ -72,6 +75,7 @@ def main() -> None:
     parser.add_argument("--out", type=Path, help="folder for both files (default: benchmarks/results, docs/images)")
     parser.add_argument("--threads", type=int, default=2, help="CPU threads (default: 2)")
     parser.add_argument("--seconds", type=float, default=6.0, help="least time spent on a case (default: 6)")
+    parser.add_argument("--rehearse", action="store_true", help="tiny cases; the times mean nothing")
     options = parser.parse_args()
     if options.device == "cuda" and not torch.cuda.is_available():
         parser.error("--device cuda: torch finds no CUDA device here")
@@ -85,7 +89,7 @@ def main() -> None:
     table = (options.out or REPOSITORY / "benchmarks" / "results") / f"kernels_{device.type}.csv"
     plot = (options.out or REPOSITORY / "docs" / "images") / f"kernels_{device.type}.png"
     rows: list[dict[str, Any]] = []
-    for make_case in cases(device):
+    for make_case in (tiny_cases if options.rehearse else cases)(device):
         measured = measure(make_case(), device, options.seconds)
         print(f"\n{measured[0]['case']}, {measured[0]['dtype']}")
         for row in measured:

@@ -2,15 +2,20 @@
 
 import os
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 import concept_kernels
 from benchmarks.timing import Work
+from data_shards import View
+from data_shards.loaders.render import render
+from data_shards.loaders.view_plan import plan_view
+from data_shards.randomness import Draws
 
 OURS, FALLBACK, FLOOR = "concept_kernels", "concept_kernels, plain path", "floor"
 
@@ -21,6 +26,7 @@ class Case:
     dtype: torch.dtype
     works: dict[str, Work]
     floor_scale: float = 1.0  # the floor is this many times its timed work
+    can_be_captured: bool = True
 
 
 def lightly_loss() -> type | None:
@@ -58,7 +64,12 @@ def layer_per_concept_mix(embeddings: Tensor, weight: Tensor, bias: Tensor) -> t
 
 
 def nt_xent_case(
-    shape: tuple[int, ...], dtype: torch.dtype, device: torch.device, temperature: float = 0.5, peers: bool = True
+    shape: tuple[int, ...],
+    dtype: torch.dtype,
+    device: torch.device,
+    temperature: float = 0.5,
+    peers: bool = True,
+    compiled: bool = True,
 ) -> Case:
     a, b = (torch.randn(shape, dtype=dtype, device=device, requires_grad=True) for _ in range(2))
 
@@ -68,7 +79,8 @@ def nt_xent_case(
     works = {OURS: passes(concept_kernels.nt_xent)}
     if peers:
         works[FALLBACK] = partial(_on_plain_path, works[OURS])
-        works["torch.compile"] = passes(torch.compile(dense_nt_xent, fullgraph=True, dynamic=False))
+        if compiled:
+            works["torch.compile"] = passes(torch.compile(dense_nt_xent, fullgraph=True, dynamic=False))
         works["dense torch"] = passes(dense_nt_xent)
     if peers and (loss_class := lightly_loss()):
         module = loss_class(temperature)
@@ -107,11 +119,32 @@ def mixing_case(shape: tuple[int, int, int], dtype: torch.dtype, device: torch.d
     return Case(f"Mixing, B {batch:,}, K {concepts}, m {half}", dtype, works)
 
 
+def view_case(count: int, size: int, dtype: torch.dtype, device: torch.device) -> Case:
+    """`unified`'s strong view of photos, with blur as well. The floor only turns the bytes into floats."""
+    view = View(size, flip=0.5, rotate=15, zoom=0.25, jitter=0.5, brightness=0.4, contrast=0.4, saturation=0.4, hue=0.1)
+    view = replace(view, greyscale=0.2, blur=0.5, convolve=0.6, erase=0.4)
+    plan = plan_view(view, np.full((count, 2), size), Draws((0,), np.arange(count)))
+    crops = torch.randint(256, (count, size, size, 3), dtype=torch.uint8, device=device)
+    ours = partial(render, crops, plan, device, dtype=dtype)
+    works: dict[str, Work] = {OURS: ours, FALLBACK: partial(_on_plain_path, ours), FLOOR: lambda: crops.to(dtype)}
+    return Case(f"A strong view, B {count}, {size} px", dtype, works, can_be_captured=False)
+
+
+def tiny_cases(device: torch.device) -> list[Callable[[], Case]]:
+    return [
+        partial(nt_xent_case, (2, 4, 8), torch.float32, device, compiled=False),
+        partial(view_case, 4, 16, torch.bfloat16, device),
+    ]
+
+
 def cases(device: torch.device) -> list[Callable[[], Case]]:
     """Each case is made only when its turn comes, so that their inputs are not all held at once."""
     if device.type == "cuda":
         return [
-            partial(nt_xent_case, (256, 128), torch.bfloat16, device),
+            partial(nt_xent_case, (2, 24, 126), torch.bfloat16, device, compiled=False),
+            partial(nt_xent_case, (3, 128, 256), torch.bfloat16, device, compiled=False),
+            partial(nt_xent_case, (512, 128), torch.bfloat16, device, compiled=False),
+            partial(view_case, 32, 224, torch.bfloat16, device),
             partial(nt_xent_case, (16384, 128), torch.bfloat16, device),
             partial(mixing_case, (4096, 112, 64), torch.bfloat16, device),
         ]
@@ -121,6 +154,7 @@ def cases(device: torch.device) -> list[Callable[[], Case]]:
         partial(nt_xent_case, (16, 64, 64), torch.float32, device),
         partial(mixing_case, (256, 112, 64), torch.float32, device),
         partial(mixing_case, (256, 112, 64), torch.bfloat16, device),
+        partial(view_case, 32, 224, torch.float32, device),
         partial(nt_xent_case, (4096, 128), torch.float32, device),
         partial(nt_xent_case, (4096, 128), torch.float32, device, temperature=0.01, peers=False),
         partial(nt_xent_case, (32768, 128), torch.float32, device, peers=False),

@@ -1,6 +1,8 @@
 """Times whole training steps three ways: ours, the bare backbone, and a straightforward implementation.
 
-python -m benchmarks.step [--device cuda] [--cases NAME ...] [--compile] [--out DIR]
+python -m benchmarks.step [--cases NAME ...] [--compile] [--out DIR]
+
+For a GPU, benchmarks.step_gpu adds CUDA graphs.
 """
 
 import argparse
@@ -8,6 +10,7 @@ import contextlib
 import gc
 import statistics
 import tempfile
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -47,26 +50,42 @@ _MIN_TURN_SECONDS = 1.0
 
 
 def floor(case: Case, config: Config, precision: str, device: torch.device) -> Work:
+    """The step's passes through timm's own networks."""
+    nets: Any = torch.nn.ModuleList(timm.create_model(case.backbone, num_classes=0) for _ in case.trained)
+    nets.to(device, memory_format=torch.channels_last)
+    passes = [torch.compile(net, dynamic=False) if config.compile else net for net in nets]
+    return backbone_passes(case, config, precision, device, passes, passes[0])
+
+
+def backbone_passes(
+    case: Case,
+    config: Config,
+    precision: str,
+    device: torch.device,
+    nets: Sequence[Any],
+    teacher: Any,
+    image_type: torch.dtype = torch.float32,
+) -> Work:
     """The step's backbone passes and a fused optimiser, on images that are already in place."""
-    size, dtype, layout = int(config.data.image_size), AUTOCAST_TYPES[precision], torch.channels_last
+    size, dtype = int(config.data.image_size), AUTOCAST_TYPES[precision]
 
     def images(batches: int) -> torch.Tensor:
-        return torch.randn(batches * config.batch_size, 3, size, size, device=device).contiguous(memory_format=layout)
+        return torch.rand(batches * config.batch_size, size, size, 3, dtype=image_type, device=device).permute(
+            0, 3, 1, 2
+        )
 
-    nets: Any = torch.nn.ModuleList(timm.create_model(case.backbone, num_classes=0) for _ in case.trained)
-    nets.to(device, memory_format=layout)
     inputs, weak = [images(batches) for batches in case.trained], images(case.taught)
-    optimizer: torch.optim.Optimizer = torch.optim.Adam(nets.parameters(), 1e-5, fused=True)
+    parameters = [parameter for net in nets for parameter in net.parameters()]
+    optimizer: torch.optim.Optimizer = torch.optim.Adam(parameters, 1e-5, fused=True, capturable=device.type == "cuda")
     if config.optim.name == "sgd":
-        optimizer = torch.optim.SGD(nets.parameters(), 1e-5, 0.9, nesterov=True, fused=True)
-    passes = [torch.compile(net, dynamic=False) if config.compile else net for net in nets]
+        optimizer = torch.optim.SGD(parameters, 1e-5, 0.9, nesterov=True, fused=True)
 
     def step() -> None:
         with torch.autocast(device.type, dtype, enabled=dtype is not None):
             if case.taught:
                 with torch.no_grad():
-                    passes[0](weak)
-            losses = [net(pixels).float().square().mean() for net, pixels in zip(passes, inputs, strict=True)]
+                    teacher(weak)
+            losses = [net(pixels).float().square().mean() for net, pixels in zip(nets, inputs, strict=True)]
         torch.stack(losses).sum().backward()
         optimizer.step()
         optimizer.zero_grad()
@@ -81,18 +100,25 @@ def turn(work: Work, calls: int, device: torch.device) -> float:
     return seconds(work, device, calls)
 
 
-def measure(name: str, folder: Path, arguments: argparse.Namespace) -> dict[str, object]:
-    case, device = CASES[name], arguments.device
+def case_settings(case: Case, folder: Path, device: torch.device) -> dict[str, Any]:
+    """Writes the case's images, and returns the settings of an endless run on them."""
     size, batch_size = getattr(case, device.type)
-    per_class = max(6 * (name == "rce"), 2000 // case.classes if size == 32 else 2)
+    per_class = max(6 * (len(case.trained) > 1), 2000 // case.classes if size == 32 else 2)
     settings = make_images(folder, case.classes, per_class, size if size == 32 else size * 8 // 7, case.concepts)
     settings |= {"backbone": case.backbone, "data.image_size": size, "batch_size": batch_size, "select": "last"}
     settings |= {"patience": 0, "steps": 10**6, "eval_every": 10**6, "checkpoint_every": 10**6}
     # Photos are decoded in every step, as those of a set too large to keep would be.
-    settings |= {"loader": "auto" if size == 32 or device.type == "cuda" else "workers", "compile": arguments.compile}
+    settings |= {"loader": "auto" if size == 32 or device.type == "cuda" else "workers"}
     if device.type == "cpu":
         settings["workers"] = 0  # or decoding would hide in the others' turns
-    loop = make_loop(case.recipe, settings | {"run_dir": folder / "run"}, device)
+    return settings
+
+
+def measure(name: str, folder: Path, arguments: argparse.Namespace) -> dict[str, object]:
+    case, device = CASES[name], arguments.device
+    size, batch_size = getattr(case, device.type)
+    settings = case_settings(case, folder, device) | {"compile": arguments.compile, "run_dir": folder / "run"}
+    loop = make_loop(case.recipe, settings, device)
     config, precision = loop.config, loop.stepper.precision
     with contextlib.closing(loop.steps()) as steps:
         works: dict[str, Work] = {"ours": lambda: next(steps), "floor": floor(case, config, precision, device)}

@@ -11,6 +11,21 @@ from data_shards.commands import add_commands
 from trainer.errors import InputError, TrainingError
 from trainer.explain.commands import add_model_commands
 
+_ADAPT_HELP = """\
+usage: conceptshift adapt SOURCE TARGET [--key.sub VALUE ...]
+
+Trains a concept model on a frozen foundation backbone, and adapts it to a new domain of photos.
+
+  SOURCE                  labelled images: a folder for each class, or anything else that `pack` reads
+  TARGET                  images of the new domain; they need no labels, and any that they have are not used
+  --data.concepts TABLE   concept labels, by class or by image; without them the model discovers its own
+  --data.labelled IMAGES  a few labelled images of the new domain
+  --data.test IMAGES      labelled images of the new domain, only to report the accuracy
+  --backbone NAME         the default is facebook/dinov2-small; facebook/dinov2-base is better, and 4 times slower
+  --run_dir FOLDER        the default is runs/adapt
+
+It is `conceptshift train --config adapt`, whose --help lists every setting."""
+
 
 def main(arguments: Sequence[str] | None = None) -> int:
     words = list(sys.argv[1:] if arguments is None else arguments)
@@ -18,6 +33,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     try:
         if words[:1] == ["train"]:
             return _train(words[1:])
+        if words[:1] == ["adapt"]:
+            return _adapt(words[1:])
         parsed = _parser().parse_args(words)
         return parsed.run(parsed) or 0
     except (InputError, DataError) as error:
@@ -60,6 +77,7 @@ def _parser() -> argparse.ArgumentParser:
         description="Train image classifiers that explain themselves through concepts and adapt to a new domain.",
     )
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    commands.add_parser("adapt", help="adapt to a new domain of photos, on a frozen foundation backbone")
     commands.add_parser("train", help="train a model; `train --help` lists the settings")
     commands.add_parser("recipes", help="list the shipped recipes").set_defaults(run=_recipes)
     commands.add_parser("launch-files", help="print the folder of the launch settings").set_defaults(run=_launch_files)
@@ -82,6 +100,15 @@ def _train(words: Sequence[str]) -> int:
     from trainer.engine.run import train
 
     return train(config).exit_status
+
+
+def _adapt(words: Sequence[str]) -> int:
+    if {"-h", "--help"} & set(words):
+        print(_ADAPT_HELP)
+        return 0
+    if len(words) < 2 or any(word.startswith("--") for word in words[:2]):
+        raise InputError("adapt needs the labelled images and then the new ones: conceptshift adapt SOURCE TARGET.")
+    return _train(["--config=adapt", f"--data.source={words[0]}", f"--data.target={words[1]}", *words[2:]])
 
 
 def _recipes(_: argparse.Namespace) -> None:

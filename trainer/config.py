@@ -75,6 +75,18 @@ class Network(Section):
     """Mean subtracted from pixels in 0..1; the default is the backbone's own."""
     std: PositiveFloat | None = None
     """Spread that pixels are divided by; the default is the backbone's own."""
+    weights: str | None = None
+    """A file of your own weights for a timm backbone, in place of the published ones."""
+    pooling: Literal["auto", "published", "hidden_state"] = "auto"
+    """A transformers backbone's features: as its makers pool them, or from its last hidden state. auto is published
+    for a new model, and otherwise what the model was trained with."""
+    whitening: bool | None = None
+    """End the backbone in the fixed linear map that adapt fits. By default a run has it if `init`'s model does."""
+
+    @property
+    def stored_pooling(self) -> Literal["published", "hidden_state"]:
+        """What these settings mean in a stored run. Those that do not say were trained on the last hidden state."""
+        return "published" if self.pooling == "published" else "hidden_state"
 
 
 class Optim(Section):
@@ -146,6 +158,8 @@ class Config(Section):
     """What to train; each method's own settings are listed below."""
     backbone: str = "auto"
     """small, compact, lenet, a timm or a transformers name; auto is built in up to 32 pixels and resnet18 above."""
+    init: str | None = None
+    """A finished run whose model is the starting point, as far as its parts fit."""
     steps: PositiveInt = 2000
     """Optimiser steps. Raising it continues a finished run."""
     batch_size: PositiveInt = 32

@@ -39,7 +39,7 @@ def load_config(arguments: Sequence[str]) -> Config:
         name = file.relative_to(RECIPES).with_suffix("").as_posix() if file.is_relative_to(RECIPES) else file.stem
     elif "data.source" in flags:
         name = flags.get("method", "")
-        file = RECIPES / "common" / ("own_data_unified.yaml" if name == "unified" else "own_data.yaml")
+        file = RECIPES / _own_data_recipe(name, "init" in flags)
     else:
         file, name = DEMO, "demo"
     given = {key: _flag_value(key, text) for key, text in flags.items()}
@@ -47,6 +47,12 @@ def load_config(arguments: Sequence[str]) -> Config:
     values = _read_recipe(file, demo) | given
     values.setdefault("run_dir", f"runs/{name or values['method']}")
     return build_config(values)
+
+
+def _own_data_recipe(method: str, has_init: bool) -> str:
+    if method == "unified":
+        return "finetune.yaml" if has_init else "common/own_data_unified.yaml"
+    return "adapt.yaml" if method == "adapt" else "common/own_data.yaml"
 
 
 def build_config(values: Mapping[str, Any]) -> Config:

@@ -83,7 +83,7 @@ def train_batches(
 
 def eval_batches(
     images: ImageSet,
-    view: View,
+    view: View | None,
     batch_size: int,
     *,
     loader: str = "workers",
@@ -92,12 +92,12 @@ def eval_batches(
     device: Device,
     workers: int | None = None,
 ) -> Generator[Batch, None, None]:
-    """One pass with the view named "eval", in batches of at most `batch_size` a rank.
+    """One pass with the view named "eval", in batches of at most `batch_size` a rank. Without a view, none is decoded.
 
     All ranks get batches of the same number and sizes. Each sample is valid on exactly one of them.
     """
     _check_available(loader)
-    stream = Stream(images, batch_size * world_size, {"eval": view})
+    stream = Stream(images, batch_size * world_size, {} if view is None else {"eval": view})
     if not len(images):
         return
     schedule = Schedule({"eval": stream}, rank, world_size, length=-(-len(images) // stream.batch_size))

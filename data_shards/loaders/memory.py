@@ -26,8 +26,11 @@ def load_views(
 ) -> Generator[dict[str, tuple[BatchPlan, dict[str, Tensor]]], None, None]:
     """Yields each stream's plan and finished views. It needs no workers."""
     for number in schedule.numbers():
-        step = {}
+        step: dict[str, tuple[BatchPlan, dict[str, Tensor]]] = {}
         for name, plan in schedule.plans(number).items():
+            if not plan.views:
+                step[name] = plan, {}
+                continue
             images = schedule.streams[name].images
             kept = _KEPT.get(images) or _KEPT.setdefault(images, _KeptPixels(images))
             crops = {key: kept.crops(images, plan.rows, view, device) for key, view in plan.views.items()}

@@ -3,13 +3,16 @@
 import argparse
 import functools
 import json
+import subprocess
+import sys
 
+import joblib
 import pytest
 import torch
 
-from benchmarks import scaling, step
+from benchmarks import gpu_check, scaling, step
 from tests.device_reads import ONLY_WHEN_LOGGING, WATCHED, noting_reads
-from tests.support import assert_same_state, run
+from tests.support import ACCELERATE, REPOSITORY, assert_same_state, environment, run
 
 
 @pytest.mark.parametrize("case", list(WATCHED))
@@ -52,3 +55,26 @@ def test_the_step_benchmark_runs_all_three(tmp_path, monkeypatch, name):
 def test_the_projection_prices_an_all_reduce_within_a_node_as_a_ring():
     speed, delay = scaling.WITHIN_NODE
     assert scaling.message_seconds("allreduce", 1, 8e9, 8) == pytest.approx(14 * (delay + 1e9 / speed))
+
+
+def test_every_stage_of_the_gpu_check_runs_at_a_tiny_size(tmp_path):
+    assert sum(share for share, _ in gpu_check.stages(tmp_path).values()) <= gpu_check.BUDGET_SECONDS
+    command = [sys.executable, "-m", "benchmarks.gpu_check", "--rehearse", "--out", tmp_path]
+    result = subprocess.run(command, cwd=REPOSITORY, env=environment(), capture_output=True, text=True, timeout=900)
+    assert result.returncode == 0, (tmp_path / "report.md").read_text()
+    assert len(list(tmp_path.glob("*.csv"))) == len(gpu_check.stages(tmp_path)) - 1
+
+
+@pytest.mark.parametrize(
+    ("variables", "flags", "threads"),
+    [({}, [], None), ({"OMP_NUM_THREADS": "1"}, [], 1), ({}, ["--num_cpu_threads_per_process=1"], 1)],
+)
+def test_accelerates_one_thread_is_kept_only_if_the_user_chose_it(tmp_path, variables, flags, threads):
+    script = tmp_path / "count.py"
+    script.write_text(
+        "import torch; from trainer.engine.threads import share_cores\n"
+        "share_cores(None, torch.device('cpu')); print(torch.get_num_threads())"
+    )
+    env = {name: value for name, value in environment().items() if name != "OMP_NUM_THREADS"} | variables
+    result = subprocess.run([*ACCELERATE, *flags, script], env=env, capture_output=True, text=True, check=True)
+    assert int(result.stdout) == (threads or joblib.cpu_count())

@@ -151,21 +151,20 @@ def test_only_a_target_with_every_class_is_balanced(every_class):
 
 
 @pytest.mark.parametrize(
-    ("sureness", "every_class", "index", "warns"),
+    ("sureness", "every_class", "warns"),
     [
-        (0.6, False, 9, True),
-        (0.9, False, 9, False),
-        (0.6, True, 9, False),
-        (0.6, False, 8, False),
-        (None, False, 9, False),
+        (0.6, False, True),
+        (0.9, False, False),
+        (0.6, True, False),
+        (None, False, False),
     ],
 )
-def test_a_run_that_ends_unsure_of_its_target_says_so(sureness, every_class, index, warns, caplog, monkeypatch):
+def test_a_run_that_ends_unsure_of_its_target_says_so(sureness, every_class, warns, caplog, monkeypatch):
     monkeypatch.setattr(trainer.methods.unified._log, "handlers", [caplog.handler])
     method, _ = lopsided(sureness or 0, every_class=every_class)
     if sureness is None:  # no target
         method.class_shares.totals.zero_()
-    method.after_step(Step(index, 10, None))
+    method.after_run()
     assert ("unsure of the target" in caplog.text) == warns
 
 

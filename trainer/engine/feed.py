@@ -1,8 +1,10 @@
 """Joins what a method asks for with the data that the user gave."""
 
+import contextlib
+import dataclasses
 import functools
 import logging
-from collections.abc import Callable, Generator, Mapping
+from collections.abc import Callable, Generator, Iterator, Mapping
 
 import numpy as np
 import torch
@@ -17,7 +19,9 @@ from trainer.engine.launch import Launch
 from trainer.engine.splits import Splits
 from trainer.engine.stepper import AUTOCAST_TYPES
 from trainer.errors import InputError
+from trainer.features.table import FeaturePass, FeatureTable
 from trainer.methods.base import Need, Step, StreamName
+from trainer.models.backbones import Backbone
 
 _log = logging.getLogger(__name__)
 _MISSING = {
@@ -36,7 +40,8 @@ class Feed:
         self.dtype = (halved and AUTOCAST_TYPES[launch.precision]) or torch.float32
         self.size = int(config.data.image_size)
         self.eval_view = config.views.eval.at(self.size)
-        available = splits.sets()
+        self.features: FeatureTable | None = None
+        self._sets = available = splits.sets()
         if splits.labelled is not None and "labelled" not in needs:
             raise InputError(
                 f"{config.method} uses no labelled target images. Set --data.shots 0 and leave data.labelled out."
@@ -69,9 +74,51 @@ class Feed:
     def batch_sizes(self) -> dict[str, int]:
         return {name: stream.batch_size for name, stream in self.streams.items()}
 
+    def use_features(self, backbone: Backbone) -> FeatureTable:
+        """From now on every view holds the stored features of the evaluation view. All ranks call it."""
+        config, launch = self.config, self.launch
+        if config.loader == "auto" and self.loader == "memory":
+            self.loader = "workers"  # each image is decoded only once
+        precision = "auto" if config.precision == "auto" and launch.precision == "fp32" else launch.precision
+        how = FeaturePass(launch.device, precision, self.loader, config.workers, across_ranks=True)
+        self.features = FeatureTable(backbone, self.eval_view, self._sets.values(), how)
+        return self.features
+
     def batches(self, start_step: int) -> Generator[dict[str, Batch], None, None]:
+        if self.features is None:
+            return self._batches(self.streams, start_step)
+        return self._feature_batches(self.features, start_step)
+
+    def _feature_batches(self, table: FeatureTable, start_step: int) -> Generator[dict[str, Batch], None, None]:
+        rows = {
+            name: torch.from_numpy(table.rows_of(images)).to(self.launch.device) for name, images in self.images.items()
+        }
+        blind = {name: dataclasses.replace(stream, views={}) for name, stream in self.streams.items()}
+        with contextlib.closing(self._batches(blind, start_step)) as steps:
+            for batches in steps:
+                for name, batch in batches.items():
+                    batch.views.update(dict.fromkeys(self.streams[name].views, table.values[rows[name][batch.index]]))
+                yield batches
+
+    def pass_over(self, images: ImageSet, view: View) -> Iterator[Batch]:
+        """This rank's batches of one pass, with the view named "eval"."""
+        config, launch = self.config, self.launch
+        if self.features is not None:
+            return self.features.batches(images, config.eval_batch_size, across_ranks=True)
+        return eval_batches(
+            images,
+            view,
+            config.eval_batch_size,
+            loader=self.loader,
+            rank=launch.rank,
+            world_size=launch.world_size,
+            device=launch.device,
+            workers=config.workers,
+        )
+
+    def _batches(self, streams: Mapping[str, Stream], start_step: int) -> Generator[dict[str, Batch], None, None]:
         return train_batches(
-            self.streams,
+            streams,
             loader=self.loader,
             seed=self.config.seed,
             start_step=start_step,
@@ -100,17 +147,9 @@ class Feed:
         rows: np.ndarray | None = None,
         view: str = "eval",
     ) -> Tensor:
-        images, config, launch = self.streams[stream].images, self.config, self.launch
-        batches = eval_batches(
-            images if rows is None else images.subset(rows),
-            self.eval_view if view == "eval" else self._view(stream, view),
-            config.eval_batch_size,
-            loader=self.loader,
-            rank=launch.rank,
-            world_size=launch.world_size,
-            device=launch.device,
-            workers=config.workers,
-        )
+        images = self.streams[stream].images
+        drawn = self.eval_view if view == "eval" else self._view(stream, view)
+        batches = self.pass_over(images if rows is None else images.subset(rows), drawn)
         share_statistics(method)
         method.eval()
         places, values = [], []

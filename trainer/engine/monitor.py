@@ -112,7 +112,9 @@ class Monitor:
 
     def log_training(self, step: int, values: Mapping[str, float], speed: Mapping[str, float]) -> None:
         self._write(step, {**values, "speed": speed})
-        status = f"loss {values['loss/total']:.3f}  {speed['images_per_second']:,.0f} images/s"
+        images, steps = speed["images_per_second"], 1 / speed["seconds_per_step"]
+        rate = f"{images:,.0f} images/s" if images else f"{steps:,.0f} steps/s"
+        status = f"loss {values['loss/total']:.3f}  {rate}"
         self._bar.update(self._task, description=status)
         if not self._console.is_terminal and time.monotonic() > self._next_line:
             self._next_line = time.monotonic() + _SECONDS_BETWEEN_LINES
@@ -121,6 +123,15 @@ class Monitor:
 
     def log_evaluation(self, step: int, scores: Mapping[str, Any]) -> None:
         self._write(step, scores)
+        parts = [
+            f"{name.replace('_', ' ')} accuracy {part['accuracy']:.1%}"
+            for name, part in scores.items()
+            if isinstance(part, Mapping) and "accuracy" in part
+        ]
+        if unlabelled := scores.get("unlabelled_target"):
+            parts.append(f"the commonest answer on the target has {unlabelled['largest_class_share']:.0%}")
+        if parts:
+            self._console.print(f"step {step}: {', '.join(parts)}", soft_wrap=True, markup=False)
 
     def draw(self, step: int, samples: Samples, concept_names: Sequence[str]) -> None:
         """Pictures are drawn while training goes on."""

@@ -31,6 +31,7 @@ def write_results(loop: Loop, splits: Splits, facts: dict[str, Any]) -> dict[str
         step=chosen.pop("step"),
         few_shot_images=splits.few_shot_ids().tolist(),
         drop_few_shot_images=splits.drop_overlap,
+        stored_features=method.uses_stored_features,
     )
     save_model(Path(config.run_dir, "model"), description, weights)
     if splits.test is not None and selection.test_name not in chosen:  # the test set came after the chosen step
@@ -60,7 +61,11 @@ def _without_class_rows(scores: dict[str, Any]) -> dict[str, Any]:
 
 
 def _summary(metrics: dict[str, Any], test_name: str, run_dir: Path) -> str:
-    speed = f" at {metrics['images_per_second']:,.0f} images/s" if "images_per_second" in metrics else ""
+    speed = (
+        f" at {metrics['images_per_second']:,.0f} images/s"
+        if metrics.get("seconds_per_step") and "features" not in metrics
+        else ""
+    )
     rows = {"model": f"{run_dir / 'model'} (step {metrics['selected_step']}, chosen by: {metrics['selected_by']})"}
     if scores := metrics.get(test_name):
         rows[f"{test_name} accuracy"] = (

@@ -24,6 +24,7 @@ from trainer.engine.launch import Launch, explaining_lost_ranks, shorten_timeout
 from trainer.engine.loop import Loop
 from trainer.engine.results import write_results
 from trainer.engine.splits import Splits, check_paths, open_splits, resolve_auto
+from trainer.engine.starting_point import take_initial_weights, with_inherited_settings
 from trainer.engine.stepper import Stepper
 from trainer.engine.threads import share_cores
 from trainer.engine.updates import UpdatesStepper, has_own_updates
@@ -50,6 +51,7 @@ def train(config: Config) -> Outcome:
     check_paths(config.data)
     if config.graph:
         _check_graph(config, launch)
+    config = with_inherited_settings(config)
     share_cores(config.threads, launch.device)
     joined_before = dist.is_initialized()
     with run_folder.claim(config) if launch.rank == 0 else contextlib.nullcontext():
@@ -102,8 +104,13 @@ def prepare_stepper(
     batch_norm.apply_policy(method, config.network.batch_norm, launch.device, method.second_derivatives)
     if config.batch_size == launch.world_size * config.accumulate and batch_norm.local_layers(method):
         raise InputError("batch_size leaves one image per rank, too few for batch norm. Raise it, or freeze the norm.")
+    method_facts: dict[str, Any] = {"init": take_initial_weights(method, config)} if config.init and not resumed else {}
     method.to(launch.device)
-    method_facts = method.setup(feed.images, feed.eval_view, config.seed)
+    method_facts |= method.setup(feed.images, feed.eval_view, config.seed)
+    if method.uses_stored_features:
+        if resumed:  # the backbone may have come from `init`
+            method.load_state_dict(resumed.weights, strict=False)
+        method_facts |= _read_features(method, feed)
     if resumed:
         method.load_state_dict(resumed.weights)
     if config.compile:
@@ -112,6 +119,18 @@ def prepare_stepper(
     stepper = _stepper_class(config, launch, method)(accelerator, method.train(), config, launch.precision)
     stepper.restore(resumed.optimizer if resumed else None)
     return stepper, method_facts
+
+
+def _read_features(method: Method, feed: Feed) -> dict[str, Any]:
+    backbone = method.model.first_backbone()
+    if not backbone.pretrained and not feed.config.init:
+        _log.warning("The backbone is frozen and has random weights. Leave backbone out, or give a pretrained one.")
+    table = feed.use_features(backbone)
+    facts = {
+        "features": {"images": len(table), "computed": table.computed, "precision": table.precision},
+        "images_per_second": table.computed / table.seconds if table.computed else 0.0,  # no step runs the backbone
+    }
+    return facts | method.read_features(feed.images, table.of)
 
 
 def _train(
@@ -130,6 +149,8 @@ def _train(
     if notes.get("test_fingerprint") != test:
         selection.forget_test_scores()
     notes["test_fingerprint"] = test
+    if config.init:
+        method_facts["init"] = notes.setdefault("init", method_facts.get("init"))
     loop = Loop(config, stepper, feed, selection, checkpoints, notes, resumed.step if resumed else 0)
     del resumed  # frees a copy of the weights and the optimiser's state
 

@@ -56,23 +56,31 @@ def claim(config: Config) -> Iterator[None]:
         lock.release()
 
 
-def check_same_experiment(config: Config) -> None:
-    folder = Path(config.run_dir)
+def stored_config(folder: Path) -> Config | None:
+    """The settings of the run that has begun in this folder, if one has."""
     file = folder / CONFIG
     has_results = any(any(folder.glob(pattern)) for pattern in _RESULTS)
     text = file.read_text(encoding="utf-8", errors="replace") if file.is_file() else None
     if text is None or not text.startswith(_HEADER):
         if has_results or text is not None or any(folder.glob("checkpoints/*")):
             raise InputError(f"{folder} holds files that are not a conceptshift run's. Choose another run_dir.")
-        return
+        return None
     if not has_results:
-        return
+        return None
     try:
         stored = build_config(yaml.safe_load(text))
     except (yaml.YAMLError, InputError, AttributeError) as error:
         raise InputError(
             f"{file} is damaged, so the run cannot be recognised. Restore it or change run_dir."
         ) from error
+    stored.network.pooling = stored.network.stored_pooling
+    return stored
+
+
+def check_same_experiment(config: Config) -> None:
+    folder = Path(config.run_dir)
+    if (stored := stored_config(folder)) is None:
+        return
     before, now = flatten(stored.as_written()), flatten(config.as_written())
     free = _MAY_CHANGE + (("eval_every",) if config.select == "last" else ())
     changes = [
@@ -83,7 +91,7 @@ def check_same_experiment(config: Config) -> None:
     if changes:
         raise InputError(
             f"{folder} holds another experiment: {'; '.join(changes[:3])}. "
-            f"Choose another --run_dir, or resume that one with --config {file}."
+            f"Choose another --run_dir, or resume that one with --config {folder / CONFIG}."
         )
 
 

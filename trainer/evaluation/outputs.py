@@ -1,13 +1,13 @@
 """Runs a classifier over a set of images, on one rank or many."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from data_shards import ImageSet, View, eval_batches
+from data_shards import Batch, ImageSet, View, eval_batches
 from trainer.engine.collectives import gather_rows, rank, world_size
 from trainer.models.classifier import Prediction
 
@@ -35,9 +35,16 @@ def collect_outputs(
 ) -> Outputs:
     """With `across_ranks`, all ranks call this, share the work in equally many calls, and get every row."""
     place = {"rank": rank(), "world_size": world_size()} if across_ranks else {}
+    batches = eval_batches(images, view, batch_size, loader=loader, device=device, workers=workers, **place)
+    return outputs_of(predict, batches, across_ranks)
+
+
+def outputs_of(
+    predict: Callable[[Tensor], Prediction], batches: Iterable[Batch], across_ranks: bool = False
+) -> Outputs:
     gather = gather_rows if across_ranks else lambda rows: rows
     rows, probabilities, concepts = [], [], []
-    for batch in eval_batches(images, view, batch_size, loader=loader, device=device, workers=workers, **place):
+    for batch in batches:
         prediction = predict(batch.views["eval"])
         parts = torch.where(batch.valid, batch.index, -1), prediction.logits.float().softmax(1), prediction.concepts
         index, probability, concept = (gather(part).cpu().numpy() for part in parts)

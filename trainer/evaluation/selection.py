@@ -12,7 +12,7 @@ from trainer.engine.feed import Feed
 from trainer.engine.splits import Splits
 from trainer.engine.stepper import Stepper
 from trainer.evaluation.metrics import collapse_warning, information, score
-from trainer.evaluation.outputs import Outputs, Samples, collect_outputs
+from trainer.evaluation.outputs import Outputs, Samples, outputs_of
 
 _UNLABELLED_SAMPLE, _SOURCE_SAMPLE = 2000, 256
 CRITERIA = {
@@ -91,14 +91,9 @@ class Selection:
 
     def _outputs(self, images: ImageSet) -> Outputs:
         model = self.stepper.method.model
-        return collect_outputs(
+        return outputs_of(
             # In float32, so that the scores are those of the stored model.
             lambda pixels: self.stepper.without_gradients(lambda: model(pixels)),
-            images,
-            self.feed.eval_view,
-            self.config.eval_batch_size,
-            self.stepper.device,
-            self.feed.loader,
-            self.config.workers,
+            self.feed.pass_over(images, self.feed.eval_view),
             across_ranks=True,
         )

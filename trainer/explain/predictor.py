@@ -13,14 +13,15 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from data_shards import ImageSet, eval_batches, eval_pixels, find_images, load_image
+from data_shards import Batch, ImageSet, eval_batches, eval_pixels, find_images, load_image
 from data_shards.image_files import upright_rgb
 from trainer.engine.splits import settle_overlap
 from trainer.errors import InputError, nearest
 from trainer.evaluation.interventions import intervention_curves
 from trainer.evaluation.metrics import score
-from trainer.evaluation.outputs import Outputs, collect_outputs
+from trainer.evaluation.outputs import Outputs, outputs_of
 from trainer.explain.prototypes import Prototype, Strongest, most_relevant
+from trainer.features.table import FeaturePass, FeatureTable
 from trainer.models.classifier import Classifier, Prediction
 from trainer.models.store import Description, find_model, load_model, save_description
 
@@ -118,7 +119,7 @@ class Predictor:
     def prototypes(self, images: ImageSet, count: int = 5) -> dict[str, list[Prototype]]:
         """For each concept, the images that show it most strongly. Memory does not grow with the set."""
         strongest = Strongest(count, len(self.concept_names))
-        for batch in eval_batches(images, self.view, BATCH_SIZE, device=self.device):
+        for batch in self._pass_over(images):
             strongest.add(self.model(batch.views["eval"]).concepts.cpu().numpy(), batch.index.cpu().numpy())
         return dict(zip(self.concept_names, strongest.prototypes(images), strict=True))
 
@@ -146,8 +147,7 @@ class Predictor:
         images, _ = self.scorable(images)
         if not (self.model.class_reads_concepts and self.model.labelled_concepts and (images.concepts >= 0).any()):
             raise InputError("Interventions need a model with labelled concepts, and images with concept labels.")
-        batches = eval_batches(images, self.view, BATCH_SIZE, device=self.device)
-        return intervention_curves(self.model, batches, self.description.spec.concept_groups)
+        return intervention_curves(self.model, self._pass_over(images), self.description.spec.concept_groups)
 
     # These three import scikit-learn, matplotlib or an exporter, which prediction should not wait for.
 
@@ -189,7 +189,14 @@ class Predictor:
 
     @torch.no_grad()
     def outputs(self, images: ImageSet) -> Outputs:
-        return collect_outputs(self.model, images, self.view, BATCH_SIZE, self.device)
+        return outputs_of(self.model, self._pass_over(images))
+
+    def _pass_over(self, images: ImageSet) -> Iterator[Batch]:
+        """A model that was trained on stored features reads and fills the same store."""
+        if not self.description.stored_features or not len(images):
+            return eval_batches(images, self.view, BATCH_SIZE, device=self.device)
+        table = FeatureTable(self.model.first_backbone(), self.view, [images], FeaturePass(self.device))
+        return table.batches(images, BATCH_SIZE)
 
     def pixels(self, image: Picture) -> Tensor:
         """The model's input for one image: [1, 3, size, size] in 0..1, on the CPU."""

@@ -13,6 +13,8 @@ from trainer.models.spec import ModelSpec
 
 StreamName = Literal["source", "target", "labelled"]
 Batches = Mapping[str, Batch]
+Features = Callable[[ImageSet], Tensor]
+"""The stored features [N, D] of any of a run's images, on the device."""
 
 
 @dataclass(frozen=True)
@@ -125,6 +127,8 @@ class Method(nn.Module):
     """Why the method cannot run under ZeRO, as the end of a sentence that begins with "it"."""
     static_step = False
     """All that changes from step to step comes from the batches, buffers or `schedule`, so a graph can replay it."""
+    uses_stored_features = False
+    """The backbone is frozen, and every view holds its features [B, D] of the evaluation view in place of pixels."""
     second_derivatives = False
     """A loss holds a gradient, so the engine avoids the kernels that cannot be differentiated twice."""
 
@@ -151,6 +155,13 @@ class Method(nn.Module):
     def setup(self, images: Mapping[str, ImageSet], view: View, seed: int) -> dict[str, Any]:
         """Look at the streams' whole sets once, on the training device. What it returns goes into metrics.json."""
         return {}
+
+    def read_features(self, images: Mapping[str, ImageSet], features: Features) -> dict[str, Any]:
+        """Follows `setup` if the method uses stored features. What it returns goes into metrics.json."""
+        return {}
+
+    def after_init(self, taken: list[str]) -> None:
+        """These parts of `model` have just been given the weights of the run that `init` names."""
 
     def schedule(self, step: Step) -> dict[str, float | np.ndarray]:
         """Numbers that the host works out for a step, such as a ramp. Arrays should take few different shapes."""
@@ -179,4 +190,6 @@ class Method(nn.Module):
 
     def backbone_images(self, batch_sizes: Mapping[str, int]) -> int:
         """How many images go through a backbone in a step, for the throughput figure."""
+        if self.uses_stored_features:
+            return 0
         return sum(size * len(need.views) for name, need in self.streams().items() if (size := batch_sizes.get(name)))

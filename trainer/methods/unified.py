@@ -118,6 +118,9 @@ class Unified(Method):
             self.every_class |= len(set(images["labelled"].labels)) == self.spec.classes
         return {}
 
+    def after_init(self, taken: list[str]) -> None:
+        self.student.load_state_dict(self.model.state_dict())
+
     def averages(self, step: Step) -> list[Average]:
         decay = min(self.settings.teacher_decay, step.index / (step.index + 10))  # soon forgets the random start
         return [Average(self.model, self.student, 1 - decay)]

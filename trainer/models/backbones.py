@@ -1,5 +1,6 @@
 """Built-in, timm and transformers networks behind one interface: pixels in 0..1 to a feature vector."""
 
+import importlib
 import inspect
 import math
 import re
@@ -14,6 +15,7 @@ from torch.utils.checkpoint import checkpoint_sequential
 from trainer.errors import InputError, import_extra, nearest
 from trainer.models.small import BUILT_IN
 from trainer.models.spec import ModelSpec
+from trainer.models.whitening import Whitening
 
 _IMAGENET = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 
@@ -28,18 +30,23 @@ class Backbone(nn.Module):
         self._compiled: Callable[[Backbone, Tensor], Tensor] | None = None
         self.pretrained = spec.network.pretrained
         self.instance_norm = spec.network.instance_norm
+        self.whitening: Whitening | None = None
         for name, own, chosen in zip(("mean", "std"), statistics, (spec.network.mean, spec.network.std), strict=True):
             self.register_buffer(name, torch.tensor(own if chosen is None else [chosen] * 3).view(1, 3, 1, 1))
 
     def forward(self, images: Tensor) -> Tensor:
-        # Evaluation has other batch sizes and few calls, so compiling it would cost more than it saves.
-        return self._compiled(self, images) if self._compiled and self.training else self._pooled(images)
+        """Takes pixels [B, 3, S, S], or what `pooled` has made of them earlier, [B, width]."""
+        features = images
+        if images.ndim != 2:
+            # Evaluation has other batch sizes and few calls, so compiling it would cost more than it saves.
+            features = self._compiled(self, images) if self._compiled and self.training else self.pooled(images)
+        return features if self.whitening is None else self.whitening(features)
 
-    def _pooled(self, images: Tensor) -> Tensor:
+    def pooled(self, images: Tensor) -> Tensor:
         return self.features(self._normalise(images))
 
     def compile_for_training(self) -> None:
-        self._compiled = torch.compile(Backbone._pooled, dynamic=False)
+        self._compiled = torch.compile(Backbone.pooled, dynamic=False)
 
     def feature_map(self, images: Tensor) -> Tensor:
         """[B, C, rows, columns]: the features before they are pooled."""
@@ -63,9 +70,10 @@ class Backbone(nn.Module):
         return self.net(normalised)
 
     @torch.no_grad()
-    def check_image_size(self, spec: ModelSpec) -> None:
+    def check_image_size(self, spec: ModelSpec) -> int:
+        """Returns the width of the features."""
         try:
-            self.eval()(torch.zeros(1, 3, spec.image_size, spec.image_size))
+            return self.eval()(torch.zeros(1, 3, spec.image_size, spec.image_size)).shape[1]
         except (RuntimeError, AssertionError, ValueError) as error:
             raise _wrong_size(spec, error) from error
         finally:
@@ -81,6 +89,10 @@ class Backbone(nn.Module):
     def architecture(self) -> dict[str, Any] | None:
         """See `ModelSpec.architecture`."""
         return None
+
+    def description(self) -> list[Any]:
+        """All that decides the features, beside the weights."""
+        return [self.instance_norm, [type(module).__name__ for module in self.net.modules()]]
 
 
 class BuiltIn(Backbone):
@@ -119,11 +131,43 @@ class Timm(Backbone):
         try:
             fixed_size = getattr(timm.get_pretrained_cfg(name), "fixed_input_size", False)
             sized: dict[str, Any] = {"img_size": spec.image_size} if fixed_size else {}
-            net: Any = timm.create_model(name, pretrained=spec.network.pretrained, num_classes=0, **sized)
+            published = spec.network.pretrained and not spec.network.weights
+            net: Any = timm.create_model(name, pretrained=published, num_classes=0, **sized)
         except Exception as error:  # The hub client raises many unrelated types.
             raise _unavailable(spec, error) from error
         width = getattr(net, "head_hidden_size", None) or net.num_features
         super().__init__(spec, net, width, (net.pretrained_cfg["mean"], net.pretrained_cfg["std"]))
+        self.name = name.partition(".")[0]
+        if spec.network.weights:
+            self._load_own_weights(Path(spec.network.weights).expanduser())
+            self.pretrained = True
+
+    def _load_own_weights(self, file: Path) -> None:
+        """All of the network must come from the file. Only a classifier in it is passed over."""
+        from timm.models import load_state_dict
+
+        if not file.is_file():
+            raise InputError(f"network.weights: there is no file {file}. Check the path.")
+        # A family's own filter renames older checkpoints' weights, and resizes a ViT's positions.
+        adjust = getattr(importlib.import_module(type(self.net).__module__), "checkpoint_filter_fn", None)
+        try:
+            weights = load_state_dict(str(file), weights_only=True)
+            missing, extra = self.net.load_state_dict(adjust(weights, self.net) if adjust else weights, strict=False)
+        except Exception as error:  # torch, safetensors and the filters raise many unrelated types
+            cause = " ".join(str(error).split())[:200]
+            raise InputError(f"network.weights: {file} does not load into {self.name} ({cause}).") from error
+        classifier = self.net.pretrained_cfg.get("classifier") or ()
+        extra = [
+            name
+            for name in extra
+            if not name.startswith(classifier if isinstance(classifier, str) else tuple(classifier))
+        ]
+        if missing or extra:
+            fault = f"lacks {missing[0]}" if missing else f"holds {extra[0]}, which that network lacks"
+            raise InputError(f"network.weights: {file} is not for {self.name}: it {fault}. Check the backbone's name.")
+
+    def description(self) -> list[Any]:
+        return [*super().description(), self.name]
 
     def _unpooled(self, normalised: Tensor) -> Tensor:
         unpooled = self.net.forward_features(normalised)
@@ -149,6 +193,7 @@ class Transformers(Backbone):
 
     def __init__(self, spec: ModelSpec) -> None:
         transformers = import_extra("transformers", "transformers")
+        transformers.utils.logging.disable_progress_bar()
         statistics: Sequence[Sequence[float]] = _IMAGENET
         try:
             if spec.architecture is not None:
@@ -161,12 +206,18 @@ class Transformers(Backbone):
         except (OSError, ValueError) as error:
             raise _unavailable(spec, error) from error
         net = getattr(net, "vision_model", net)
-        if net.main_input_name != "pixel_values":
-            raise InputError(f"backbone: {spec.backbone} is not an image model.")
-        width = net.config.hidden_sizes[-1] if hasattr(net.config, "hidden_sizes") else net.config.hidden_size
-        super().__init__(spec, net.train(), width, statistics)
-        self.resizes = "interpolate_pos_encoding" in inspect.signature(net.forward).parameters
-        self.check_image_size(spec)
+        self.arguments = inspect.signature(net.forward).parameters.keys() - {"kwargs"}
+        required = [p.name for p in inspect.signature(net.forward).parameters.values() if p.default is p.empty]
+        if "pixel_values" not in self.arguments or set(required) - {"pixel_values", "kwargs"}:
+            raise InputError(f"backbone: {spec.backbone} is not an image model that takes pixels alone.")
+        if hasattr(net.config, "mask_ratio"):  # masking is for its pretraining
+            net.config.mask_ratio = 0.0
+        super().__init__(spec, net.train(), 0, statistics)
+        self.resizes = "interpolate_pos_encoding" in self.arguments
+        # A BERT-like pooler is a layer for a pretraining task, and most checkpoints leave it random.
+        has_dense_pooler = hasattr(getattr(net, "pooler", None), "dense")
+        self.uses_pooler = spec.network.pooling != "hidden_state" and not has_dense_pooler
+        self.width = self.check_image_size(spec)
         self._freeze_unused(spec.image_size)
 
     @staticmethod
@@ -187,16 +238,32 @@ class Transformers(Backbone):
         for parameter, gradient in zip(parameters, gradients, strict=True):
             parameter.requires_grad_(gradient is not None)
 
+    def _outputs(self, normalised: Tensor) -> Any:
+        extra: dict[str, Any] = {"interpolate_pos_encoding": True} if self.resizes else {}
+        if "noise" in self.arguments:  # a masked autoencoder sorts its patches by this, and would shuffle them
+            patches = (normalised.shape[2] // self.net.config.patch_size) ** 2
+            extra["noise"] = torch.arange(patches, device=normalised.device).float().expand(normalised.shape[0], -1)
+        return self.net(pixel_values=normalised, **extra)
+
     def _unpooled(self, normalised: Tensor) -> Tensor:
-        resize = {"interpolate_pos_encoding": True} if self.resizes else {}
-        return self.net(pixel_values=normalised, **resize).last_hidden_state
+        return self._outputs(normalised).last_hidden_state
 
     def features(self, normalised: Tensor) -> Tensor:
-        hidden = self._unpooled(normalised)
+        outputs = self._outputs(normalised)
+        hidden = outputs.last_hidden_state
+        for name in ("pooler_output", "cls_token_value") if self.uses_pooler else ():
+            if (pooled := outputs.get(name)) is not None:
+                return pooled.flatten(1)
         if hidden.ndim == 4:
             return hidden.mean((2, 3))
-        has_class_token = hasattr(self.net.embeddings, "cls_token") or hasattr(self.net.embeddings, "class_embedding")
+        embeddings = getattr(self.net, "embeddings", None)
+        has_class_token = hasattr(embeddings, "cls_token") or hasattr(embeddings, "class_embedding")
         return hidden[:, 0] if has_class_token else hidden.mean(1)
+
+    def description(self) -> list[Any]:
+        """Without the names of classes, which the library changes between releases."""
+        sizes = ("model_type", "num_attention_heads", "hidden_act", "layer_norm_eps")
+        return [self.instance_norm, self.uses_pooler, *(str(getattr(self.net.config, name, None)) for name in sizes)]
 
     def layers(self) -> list[list[nn.Parameter]]:
         groups: list[list[nn.Parameter]] = []
@@ -230,22 +297,47 @@ def _wrong_size(spec: ModelSpec, error: Exception) -> InputError:
 
 
 def _unavailable(spec: ModelSpec, error: Exception) -> InputError:
-    cause = str(error).strip().partition("\n")[0]
+    name, cause = spec.backbone, str(error).strip().partition("\n")[0][:300]
+    if Path(name).is_dir():
+        mend = "The folder needs config.json and model.safetensors."
+    elif _is_transformers(spec):
+        folder = name.rpartition("/")[2]
+        mend = (
+            f"Check the name and the connection. Without a network, run `hf download {name} --local-dir {folder}` "
+            f"on a machine that has one, copy the folder {folder} here, and add --backbone {folder}."
+        )
+    else:
+        mend = (
+            "Check the name and the connection. Without a network, fetch its model.safetensors from "
+            "huggingface.co/timm on a machine that has one, and add --network.weights model.safetensors."
+        )
     return InputError(
-        f"backbone: {spec.backbone} could not be loaded ({cause}). "
-        "Check the name and the connection, or start from random weights with --network.pretrained false."
+        f"backbone: {name} could not be loaded ({cause}). {mend} --network.pretrained false starts from random weights."
+    )
+
+
+def _is_transformers(spec: ModelSpec) -> bool:
+    name = spec.backbone
+    return (
+        bool(spec.architecture) or ("/" in name and not name.startswith("timm/")) or Path(name, "config.json").is_file()
     )
 
 
 def build_backbone(spec: ModelSpec) -> Backbone:
     name = spec.backbone
     backbone: Backbone
+    if spec.network.weights and (name in BUILT_IN or _is_transformers(spec)):
+        raise InputError(
+            f"network.weights is for timm backbones, and {name} is not one. Give a model's folder as backbone."
+        )
     if name in BUILT_IN:
         backbone = BuiltIn(spec)
-    elif spec.architecture or ("/" in name and not name.startswith("timm/")) or Path(name, "config.json").is_file():
+    elif _is_transformers(spec):
         backbone = Transformers(spec)
     else:
         backbone = Timm(spec)
+    if spec.network.whitening:
+        backbone.whitening = Whitening(backbone.width)
     layers = backbone.layers()
     if spec.network.frozen_layers > len(layers):
         raise InputError(f"network.frozen_layers: {name} has only {len(layers)} layers.")

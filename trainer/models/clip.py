@@ -31,7 +31,10 @@ class ZeroShotHead(nn.Module):
                 "backbone: zero-shot labels need a transformers CLIP, by name or from a folder, such as "
                 "openai/clip-vit-base-patch32."
             )
-        self.norm = nn.LayerNorm(backbone.width, backbone.net.config.layer_norm_eps)
+        # The last hidden state lacks CLIP's final norm.
+        self.norm = (
+            nn.Identity() if backbone.uses_pooler else nn.LayerNorm(backbone.width, backbone.net.config.layer_norm_eps)
+        )
         self.register_buffer("projection", torch.empty(0))
         self.register_buffer("texts", torch.empty(0))
         self.register_load_state_dict_pre_hook(_take_stored_sizes)
@@ -57,7 +60,7 @@ class ZeroShotHead(nn.Module):
         texts, longest = prompts(template, spec.class_names), clip.config.text_config.max_position_embeddings
         tokens = tokenise(texts, padding=True, truncation=True, max_length=longest, return_tensors="pt")
         pooled = clip.text_model(input_ids=tokens["input_ids"], attention_mask=tokens["attention_mask"]).pooler_output
-        self.norm.load_state_dict(clip.vision_model.post_layernorm.state_dict())
+        self.norm.load_state_dict(clip.vision_model.post_layernorm.state_dict(), strict=False)
         self.projection = clip.visual_projection.weight.to(self.projection, copy=True)
         self.texts = (F.normalize(clip.text_projection(pooled), dim=1) * clip.logit_scale.exp()).to(self.texts)
 

@@ -19,7 +19,7 @@ from trainer.methods import method_class, settings_class
 from trainer.models.classifier import Classifier
 from trainer.models.spec import ModelSpec
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # version 1 lacks `pooling` and `whitening`, whose defaults say what it means
 WEIGHTS, DESCRIPTION = "model.safetensors", "model.json"
 
 
@@ -36,6 +36,8 @@ class Description(BaseModel):
     """Content hashes of the target images whose labels trained or chose the model."""
     drop_few_shot_images: bool = True
     """Whether scores leave those out. Published lists score them."""
+    stored_features: bool = False
+    """Whether the backbone was frozen, and its features read from the store."""
     given_names: dict[str, str] = {}
     """The user's names for discovered concepts, by the model's own names."""
 
@@ -69,7 +71,8 @@ def load_model(folder: Path) -> tuple[Classifier, Description]:
     description = _read_description(folder / DESCRIPTION)
     stored = description.spec
     # The stored weights replace any published ones, so nothing is downloaded.
-    network = Network(pretrained=False, instance_norm=stored.network.instance_norm)
+    kept = stored.network.model_dump(include={"instance_norm", "whitening"})
+    network = Network(pretrained=False, pooling=stored.network.stored_pooling, **kept)
     settings = settings_class(description.method).model_validate(description.settings)
     model = method_class(description.method).build_model(dataclasses.replace(stored, network=network), settings)
     try:
@@ -80,6 +83,10 @@ def load_model(folder: Path) -> tuple[Classifier, Description]:
             f"{folder / WEIGHTS} is missing, damaged or another model's ({cause}). Copy the model folder again."
         ) from error
     return model.eval().requires_grad_(False), description
+
+
+def read_description(folder: Path) -> Description:
+    return _read_description(folder / DESCRIPTION)
 
 
 def _read_description(file: Path) -> Description:

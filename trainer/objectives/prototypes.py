@@ -79,7 +79,9 @@ class AnchorBank(nn.Module):
         if "anchors" not in plan:
             return
         device, kind = self.prototypes.device, self.prototypes.dtype
-        anchors, refreshed = (torch.as_tensor(plan[name], dtype=kind, device=device) for name in ("anchors", "refreshed"))
+        anchors, refreshed = (
+            torch.as_tensor(plan[name], dtype=kind, device=device) for name in ("anchors", "refreshed")
+        )
         rows, labels, weights = anchors
         share_statistics(network)
         was_training = network.training

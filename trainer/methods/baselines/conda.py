@@ -38,6 +38,8 @@ class Settings(Section):
     """How many concepts the third stage adds."""
     prompt: str | None = None
     """With a CLIP backbone, such as "an image of {}": zero-shot labels replace the probe's where they are surer."""
+    stored_features: bool = False
+    """Read the evaluation view's features from the store, in place of running the backbone on training views."""
 
 
 def mahalanobis_loss(scores: Tensor, labels: Tensor, means: Tensor, precisions: Tensor) -> Tensor:
@@ -59,6 +61,7 @@ class Conda(Method):
 
     def __init__(self, spec: ModelSpec, settings: Settings) -> None:
         super().__init__(spec, settings)
+        self.uses_stored_features = settings.stored_features
         self.probe = nn.Linear(self.model.backbone.width, spec.classes)
         self.zero_shot = None
         if settings.prompt:
@@ -76,7 +79,7 @@ class Conda(Method):
         return {"source": Need(), "target": Need()}
 
     def backbone_images(self, batch_sizes: Mapping[str, int]) -> int:
-        return batch_sizes["source"]
+        return 0 if self.uses_stored_features else batch_sizes["source"]
 
     def setup(self, images: Mapping[str, ImageSet], view: View, seed: int) -> dict[str, Any]:
         source = images["source"]

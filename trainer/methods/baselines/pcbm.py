@@ -19,6 +19,8 @@ class Settings(Section):
     """The SVMs' C."""
     sparsity: NonNegativeFloat = 1e-5
     """Weight of the head's elastic net."""
+    stored_features: bool = False
+    """Read the evaluation view's features from the store, in place of running the backbone on training views."""
 
 
 class Pcbm(Method):
@@ -26,6 +28,10 @@ class Pcbm(Method):
     auto_backbones = ("resnet18", "resnet18")
     no_zero = NO_ZERO
     model: PostHocBottleneck
+
+    def __init__(self, spec: ModelSpec, settings: Settings) -> None:
+        super().__init__(spec, settings)
+        self.uses_stored_features = settings.stored_features
 
     @classmethod
     def build_model(cls, spec: ModelSpec, settings: Settings) -> PostHocBottleneck:

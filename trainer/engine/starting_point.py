@@ -1,0 +1,125 @@
+"""The `init` setting, and the other settings that a run takes over from the model that it goes on from."""
+
+import logging
+from pathlib import Path
+from typing import Any
+
+from safetensors.torch import load_file
+from torch import Tensor, nn
+
+from trainer.config import Config
+from trainer.engine.run_folder import stored_config
+from trainer.errors import InputError
+from trainer.methods.base import Method
+from trainer.models.backbones import Backbone
+from trainer.models.classifier import Classifier
+from trainer.models.store import WEIGHTS, Description, find_model, load_model, read_description
+
+_log = logging.getLogger(__name__)
+
+
+def with_inherited_settings(config: Config) -> Config:
+    """Settles what was left open and must suit existing weights: the run's own if it has begun, or else `init`'s."""
+    config = config.model_copy(deep=True)
+    network, earlier = config.network, stored_config(Path(config.run_dir))
+    if earlier is not None:
+        before, discovered = earlier.network, earlier.options.get("discovered")
+        if config.init:
+            _fill_in(config, earlier.backbone, earlier.data.image_size, discovered)
+    elif config.init:
+        folder = _model_folder(config.init)
+        description = read_description(folder)
+        before = description.spec.network
+        _fill_in(config, description.spec.backbone, description.spec.image_size, _discovered(folder, description))
+        if config.backbone != description.spec.backbone:
+            before = None
+    else:
+        before = None
+    if network.pooling == "auto":
+        network.pooling = before.stored_pooling if before else "published"
+    if network.whitening is None and before and config.init:
+        network.whitening = before.whitening
+    return config
+
+
+def _fill_in(config: Config, backbone: str, image_size: Any, discovered: int | None) -> None:
+    if config.backbone == "auto":
+        config.backbone = backbone
+    if config.data.image_size == "auto":
+        config.data.image_size = image_size
+    if config.options.get("discovered", 0) is None:
+        config.options["discovered"] = discovered
+
+
+def _model_folder(init: str) -> Path:
+    try:
+        return find_model(Path(init).expanduser())
+    except InputError as error:
+        raise InputError(f"init: {error}") from None
+
+
+def _discovered(folder: Path, description: Description) -> int | None:
+    """How many concepts a concept embedding model has beside its labelled ones."""
+    scorers = load_file(folder / WEIGHTS).get("mixer.bias") if (folder / WEIGHTS).is_file() else None
+    return None if scorers is None else len(scorers) - description.spec.concepts
+
+
+def take_initial_weights(method: Method, config: Config) -> dict[str, Any]:
+    """Copies each part of `init`'s model that fits as a whole. Returns what was taken and what was not."""
+    assert config.init is not None
+    theirs, description = load_model(_model_folder(config.init))
+    spec, taken, left = description.spec, [], {}
+    same_names = (spec.class_names, spec.concept_names) == (method.spec.class_names, method.spec.concept_names)
+    for name, part in _parts(method.model).items():
+        other = theirs.first_backbone() if isinstance(part, Backbone) else None
+        if (same_part := _parts(theirs).get(name)) is not None:
+            other = same_part
+        if other is None:
+            left[name] = "it has no such part"
+        elif not isinstance(part, Backbone) and not same_names:
+            left[name] = "its classes or concepts are others"
+        elif misfit := _misfit(weights := _own_state(other), _own_state(part)):
+            left[name] = misfit
+        else:
+            part.load_state_dict(weights, strict=False)
+            taken.append(name)
+    reasons = "; ".join(f"{name} ({reason})" for name, reason in left.items())
+    if not taken:
+        raise InputError(f"init: nothing of {config.init}, a {spec.backbone} model, fits this run: {reasons}.")
+    _log.info("Took from %s: %s.%s", config.init, ", ".join(taken), f" Starting anew: {reasons}." if left else "")
+    if spec.network.instance_norm != config.network.instance_norm:
+        _log.warning("network.instance_norm differs from %s's, so its backbone will see other inputs.", config.init)
+    method.after_init(taken)
+    return {"run": config.init, "taken": taken, "not_taken": left}
+
+
+def _parts(model: Classifier) -> dict[str, nn.Module]:
+    """The backbones, their whitenings, and the largest modules with weights that hold no backbone."""
+    parts: dict[str, nn.Module] = {}
+
+    def visit(module: nn.Module, name: str) -> None:
+        if isinstance(module, Backbone):
+            parts[name] = module
+            if module.whitening is not None:
+                parts[f"{name}.whitening"] = module.whitening
+        elif any(isinstance(inner, Backbone) for inner in module.modules()):
+            for child_name, child in module.named_children():
+                visit(child, f"{name}.{child_name}".lstrip("."))
+        elif module.state_dict():
+            parts[name] = module
+
+    visit(model, "")
+    return parts
+
+
+def _own_state(part: nn.Module) -> dict[str, Tensor]:
+    return {name: tensor for name, tensor in part.state_dict().items() if not name.startswith("whitening.")}
+
+
+def _misfit(given: dict[str, Tensor], wanted: dict[str, Tensor]) -> str | None:
+    if given.keys() != wanted.keys():
+        return "it is built differently"
+    for name, tensor in wanted.items():
+        if given[name].shape != tensor.shape:
+            return f"its {name} is {list(given[name].shape)}, not {list(tensor.shape)}"
+    return None

@@ -1,0 +1,1 @@
+"""A frozen backbone's features, computed once for each image and kept on the disk for every run."""

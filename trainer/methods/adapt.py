@@ -1,0 +1,163 @@
+"""For photos: a concept model on a frozen foundation backbone, with or without concept labels and target labels.
+
+It labels the target once, from stored features, and then trains a concept head on both domains.
+"""
+
+import dataclasses
+import logging
+import math
+from collections.abc import Mapping
+from typing import Any, Literal
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from data_shards import Batch, ImageSet
+from trainer.config import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, Section, Share
+from trainer.engine.collectives import from_first_rank, from_previous_row, rank
+from trainer.errors import InputError
+from trainer.methods.base import Batches, Features, Losses, Method, Need, Step, StreamName
+from trainer.models.concept_embedding import ConceptEmbeddingModel
+from trainer.models.spec import ModelSpec
+from trainer.objectives.contrast import contrastive_loss
+from trainer.objectives.supervised import accuracy, at_least_float32, concept_loss, labels_of
+from trainer.objectives.target_labels import TargetLabels, label_target
+
+_log = logging.getLogger(__name__)
+_DROPOUT_MASKS = 1024
+_SAID = {
+    "probe": "as a linear probe does, since nothing bolder is supported",
+    "neighbours": "by a linear probe and each image's neighbours",
+    "clusters": "by its own clusters, without assuming that it holds every class",
+    "all_classes": "by its own clusters; it seems to hold every class",
+}
+
+
+class Settings(Section):
+    strategy: Literal["auto", "probe", "neighbours", "clusters", "all_classes"] = "auto"
+    """How boldly the target is labelled; auto takes the boldest way that the target's neighbour graph supports."""
+    discovered: NonNegativeInt | None = None
+    """Concepts to discover beside the labelled ones; by default as many as it takes to tell the classes apart."""
+    embedding_size: PositiveInt = 16
+    """Size of each concept's positive and negative embedding."""
+    lambda_c: NonNegativeFloat = 2.0
+    """Weight of the concept loss."""
+    lambda_swap: NonNegativeFloat = 1.0
+    """Weight of the swap loss, which makes the class follow from the concepts."""
+    lambda_contrast: NonNegativeFloat = 0.0
+    """Weight of NT-Xent between two passes of an image with different dropout."""
+    temperature: PositiveFloat = 0.5
+    """Temperature of NT-Xent."""
+    dropout: Share = 0.1
+    """Share of the features that each training pass hides."""
+    smoothing: Share = 0.05
+    """Label smoothing."""
+
+
+class Adapt(Method):
+    auto_backbones = ("facebook/dinov2-small",) * 2
+    auto_image_size = 224
+    static_step = True
+    uses_stored_features = True
+    keeps_whitening = False
+    model: ConceptEmbeddingModel
+    settings: Settings
+    masks: Tensor
+    kinds: Tensor
+    weights: Tensor
+    kind_classes: Tensor
+    kind_concepts: Tensor
+
+    def __init__(self, spec: ModelSpec, settings: Settings) -> None:
+        whitened = spec.network.model_copy(update={"whitening": True})
+        super().__init__(dataclasses.replace(spec, network=whitened), settings)
+        if settings.dropout == 1:
+            raise InputError("adapt.dropout: 1 would hide every feature. Lower it.")
+        # A sample picks its mask by its own random number, so that any number of ranks hides the same features.
+        kept = torch.rand(_DROPOUT_MASKS, self.model.backbone.width) >= settings.dropout
+        self.register_buffer("masks", kept / (1 - settings.dropout), persistent=False)
+
+    @classmethod
+    def build_model(cls, spec: ModelSpec, settings: Settings) -> ConceptEmbeddingModel:
+        bits = math.ceil(math.log2(spec.classes))
+        enough = 2 * bits if spec.concepts else max(16, 6 * bits)
+        discovered = max(0, enough - spec.concepts) if settings.discovered is None else settings.discovered
+        if not spec.concepts + discovered:
+            raise InputError("adapt.discovered is 0 and the source has no concept labels. Raise it, or give a table.")
+        model = ConceptEmbeddingModel(spec, settings.embedding_size, discovered)
+        model.backbone.requires_grad_(False)
+        return model
+
+    def streams(self) -> dict[StreamName, Need]:
+        optional = Need(random_draws=2, optional=True)
+        return {"source": Need(random_draws=2), "labelled": optional, "target": optional}
+
+    def read_features(self, images: Mapping[str, ImageSet], features: Features) -> dict[str, Any]:
+        found = from_first_rank(label_target(images, features, self.settings.strategy) if rank() == 0 else None)
+        assert isinstance(found, TargetLabels)
+        whitening, device = self.model.backbone.whitening, self.masks.device
+        assert whitening is not None
+        if not self.keeps_whitening:
+            whitening.centre.copy_(found.centre)
+            whitening.matrix.copy_(found.matrix)
+        discovered = len(self.model.concept_names) - self.spec.concepts
+        self.register_buffer("kinds", found.kinds.to(device))
+        self.register_buffer("weights", found.weights.to(device))
+        self.register_buffer("kind_classes", found.classes.to(device))
+        self.register_buffer("kind_concepts", F.pad(found.concepts.float(), (0, discovered), value=-1).to(device))
+        if "target" not in images:
+            return {}
+        _log.info("The target is labelled %s.", _SAID[found.strategy])
+        return {"adaptation": {"strategy": found.strategy, "neighbour_agreement": found.agreement}}
+
+    def after_init(self, taken: list[str]) -> None:
+        self.keeps_whitening = {"backbone.whitening", "embed"} <= set(taken)  # that head expects it
+
+    def forward(self, batches: Batches, step: Step) -> Losses:
+        settings, model = self.settings, self.model
+        targets = [self._targets(name, batch) for name, batch in batches.items()]
+        labels, truth, weights = map(torch.cat, zip(*targets, strict=True))
+        features = model.backbone(torch.cat([batch.views["train"] for batch in batches.values()]))
+        masks = (torch.cat([batch.random for batch in batches.values()]) * _DROPOUT_MASKS).long()
+        code = model.embeddings(features * self.masks[masks[:, 0]])
+        embedding, concept_logits = model.mix(code)
+        logits = model.head(embedding)
+        terms = {"class": self._class_loss(logits, labels, weights)}
+        if self.spec.concepts:
+            terms["concept"] = concept_loss(concept_logits, truth)
+        if settings.lambda_swap:
+            terms["swap"] = self._swap_loss(code, concept_logits.sigmoid(), truth, labels, weights, len(batches))
+        if settings.lambda_contrast:
+            again = model.mix(model.embeddings(features * self.masks[masks[:, 1]]))[0]
+            pairs = (rows.unflatten(0, (len(batches), -1)) for rows in (embedding, again))
+            terms["contrast"] = contrastive_loss(*pairs, settings.temperature)
+        scales = {"concept": settings.lambda_c, "swap": settings.lambda_swap, "contrast": settings.lambda_contrast}
+        sources = len(batches["source"])
+        return Losses(terms, scales, {"source_accuracy": accuracy(logits[:sources], labels[:sources])})
+
+    def _targets(self, stream: str, batch: Batch) -> tuple[Tensor, Tensor, Tensor]:
+        """Each row's class, its concepts (-1 where unknown or discovered) and its weight."""
+        if stream == "target":
+            kinds = self.kinds[batch.index]
+            return self.kind_classes[kinds], self.kind_concepts[kinds], self.weights[batch.index]
+        given = batch.random[:, :0] if batch.concepts is None else batch.concepts
+        truth = F.pad(given, (0, len(self.model.concept_names) - given.shape[1]), value=-1)
+        return labels_of(batch), truth, torch.ones_like(batch.random[:, 0])
+
+    def _class_loss(self, logits: Tensor, labels: Tensor, weights: Tensor) -> Tensor:
+        smoothing = self.settings.smoothing
+        losses = F.cross_entropy(at_least_float32(logits), labels, reduction="none", label_smoothing=smoothing)
+        return (losses * weights).mean()
+
+    def _swap_loss(
+        self, code: Tensor, predicted: Tensor, truth: Tensor, labels: Tensor, weights: Tensor, streams: int
+    ) -> Tensor:
+        """Gives each image another image's concepts, and asks for that image's class."""
+        concepts = torch.where(truth >= 0, truth, predicted)
+        own = torch.cat([concepts, labels[:, None].to(concepts.dtype), weights[:, None]], 1)
+        # Each stream is passed on by itself, so that the pairs are the same on any number of ranks.
+        borrowed = from_previous_row(own.unflatten(0, (streams, -1)).transpose(0, 1)).transpose(0, 1).flatten(0, 1)
+        concepts, labels, weights = borrowed.split([concepts.shape[1], 1, 1], 1)
+        mixed, _ = self.model.mix(code, concepts, torch.ones_like(concepts, dtype=torch.bool))
+        return self._class_loss(self.model.head(mixed), labels[:, 0].long(), weights[:, 0].detach())

@@ -1,0 +1,113 @@
+"""From a run's images and their stored features to a label for every target image, in linear time and memory."""
+
+from collections.abc import Callable, Mapping
+from typing import NamedTuple
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from data_shards import ImageSet
+from trainer.objectives.kinds import find_kinds
+from trainer.objectives.labelling import Labeller, Source, Tuning, class_sums, whitener
+from trainer.progress import progress
+
+BLOCK = 16384
+"""The most target images that are labelled together, and the most source images that are looked at."""
+_FEWEST_OF_A_KIND = 32
+
+
+class TargetLabels(NamedTuple):
+    """On the host."""
+
+    kinds: Tensor
+    """int64 [N]: each target image's kind."""
+    weights: Tensor
+    """[N]: how sure that is, from 0 to 1."""
+    classes: Tensor
+    concepts: Tensor
+    """Of each kind."""
+    centre: Tensor
+    matrix: Tensor
+    """Whitens unit-length features by how they vary within a kind, over both domains."""
+    strategy: str
+    agreement: dict[str, float]
+
+
+@torch.no_grad()
+def label_target(
+    images: Mapping[str, ImageSet],
+    features: Callable[[ImageSet], Tensor],
+    strategy: str = "auto",
+    tuning: Tuning = Tuning(),  # noqa: B008 - it is frozen
+) -> TargetLabels:
+    """`images` holds the `source`, and may hold `labelled` and `target` ones."""
+    source, labelled, target = images["source"], images.get("labelled"), images.get("target")
+    kinds, classes, concepts = find_kinds(source.labels, source.concepts)
+    sample = _some_of_each(kinds)
+    rows = F.normalize(features(source.subset(sample)), dim=1)
+    centre, spread = rows.mean(0), rows.var(0, correction=0).sum().sqrt().clamp(min=1e-6)
+
+    def standardised(some: ImageSet) -> Tensor:
+        return (F.normalize(features(some), dim=1) - centre) / spread
+
+    rows, labels = (rows - centre) / spread, torch.from_numpy(kinds[sample]).to(rows.device)
+    ids, sizes = source.content_ids, np.bincount(kinds)
+    if labelled is not None:
+        new = np.setdiff1d(labelled.labels, classes)  # classes that the source lacks
+        classes, concepts = np.append(classes, new), np.pad(concepts, ((0, len(new)), (0, 0)), constant_values=-1)
+        shots, sizes = standardised(labelled), np.append(sizes, [sizes.mean()] * len(new))
+        own = _nearest_kinds(shots, labelled.labels, class_sums(rows, labels, len(classes)), classes)
+        rows, labels = torch.cat([rows, shots]), torch.cat([labels, own])
+        ids, kinds = np.concatenate([labelled.content_ids, ids]), np.concatenate([own.cpu().numpy(), kinds])
+    fitted = Source(rows, labels, torch.from_numpy(sizes / sizes.sum()).to(rows), tuning)
+
+    found, weights, agreement = torch.empty(0, dtype=torch.int64), torch.empty(0), {}
+    if target is not None:
+        known = torch.from_numpy(_look_up(target.content_ids, ids, kinds)).to(rows.device)
+        found, weights, blocks = torch.empty(len(target), dtype=torch.int64), torch.empty(len(target)), _blocks(target)
+        with progress("labelling the target", len(target)) as advance:
+            for block in blocks:
+                own_rows = standardised(target.subset(block))
+                result = Labeller(fitted, own_rows, known[block], tuning).label(strategy)
+                weights[block], found[block] = (part.cpu() for part in result.probabilities.max(1))
+                if block is blocks[0]:  # it decides for the others, which are like it
+                    strategy, agreement = result.strategy, result.agreement
+                    rows, labels = torch.cat([rows, own_rows]), torch.cat([labels, result.probabilities.argmax(1)])
+                advance(len(block))
+        weights = (weights / weights.median()).clamp_(max=1)
+
+    residuals = rows - (class_sums(rows, labels, len(classes)) / labels.bincount()[:, None])[labels]
+    matrix = whitener(residuals.T @ residuals, tuning.shrinkage)
+    matrix /= (rows @ matrix).var(0).mean().sqrt().clamp(min=1e-6) * spread
+    middle = centre + rows.mean(0) * spread
+    kind_labels = torch.from_numpy(classes), torch.from_numpy(concepts)
+    return TargetLabels(found, weights, *kind_labels, middle.cpu(), matrix.cpu(), strategy, agreement)
+
+
+def _some_of_each(kinds: np.ndarray) -> np.ndarray:
+    """All rows of a small set. Of a large one, the first of each kind: packing has shuffled them."""
+    if len(kinds) <= BLOCK:
+        return np.arange(len(kinds))
+    order, sizes = np.argsort(kinds, kind="stable"), np.bincount(kinds)
+    places = np.arange(len(kinds)) - np.repeat(sizes.cumsum() - sizes, sizes)
+    return np.sort(order[places < np.maximum(_FEWEST_OF_A_KIND, sizes * BLOCK // len(kinds))[kinds[order]]])
+
+
+def _nearest_kinds(rows: Tensor, labels: np.ndarray, sums: Tensor, classes: np.ndarray) -> Tensor:
+    """For each row, the kind of its own class whose mean it points to."""
+    of_another_class = torch.from_numpy(labels[:, None] != classes).to(rows.device)
+    return (rows @ F.normalize(sums, dim=1).T).masked_fill(of_another_class, -torch.inf).argmax(1)
+
+
+def _look_up(wanted: np.ndarray, ids: np.ndarray, values: np.ndarray) -> np.ndarray:
+    """The value of the first equal id, or -1. A target image that is also a labelled one needs no guess."""
+    distinct, first = np.unique(ids, return_index=True)
+    places = np.searchsorted(distinct, wanted).clip(max=len(distinct) - 1)
+    return np.where(distinct[places] == wanted, values[first[places]], -1)
+
+
+def _blocks(target: ImageSet) -> list[np.ndarray]:
+    """Random parts of the target, by the images' hashes, so that the order of the files changes nothing."""
+    return np.array_split(np.argsort(target.content_ids, kind="stable"), -(-len(target) // BLOCK))

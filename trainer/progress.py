@@ -1,0 +1,33 @@
+"""Shows how far long work has come and how long it will take: a bar on a terminal, and lines in a log file."""
+
+import contextlib
+import time
+from collections.abc import Callable, Iterator
+from datetime import timedelta
+
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
+
+_SECONDS_BETWEEN_LINES = 15
+
+
+@contextlib.contextmanager
+def progress(title: str, total: int, shown: bool = True) -> Iterator[Callable[[int], None]]:
+    """Gives the function to call with each further amount of work done. It writes to the error stream."""
+    console = Console(stderr=True, highlight=False, markup=False, quiet=not shown)
+    columns = TextColumn(title, markup=False), BarColumn(), MofNCompleteColumn(), TimeRemainingColumn()
+    bar = Progress(*columns, console=console, transient=True, refresh_per_second=2)
+    task, began = bar.add_task(title, total=total), time.monotonic()
+    done, next_line = 0, began + _SECONDS_BETWEEN_LINES / 3
+
+    def advance(amount: int) -> None:
+        nonlocal done, next_line
+        done, now = min(total, done + amount), time.monotonic()
+        bar.update(task, completed=done)
+        if not console.is_terminal and now > next_line and done:
+            next_line = now + _SECONDS_BETWEEN_LINES
+            left = timedelta(seconds=round((now - began) * (total - done) / done))
+            console.print(f"{title} {done:,}/{total:,}  {left} left", soft_wrap=True)
+
+    with bar if console.is_terminal else contextlib.nullcontext():
+        yield advance
