@@ -12,8 +12,9 @@ endif
 demo: $(VENV)/.installed
 	$(BIN)/conceptshift train
 
+# The tests start many processes, each of which would otherwise compile torch anew where bytecode is turned off.
 test: lint
-	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist loadfile
+	PYTHONDONTWRITEBYTECODE= OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist loadfile
 
 lint: $(VENV)/.installed-extras
 	$(BIN)/ruff check .
@@ -26,7 +27,7 @@ cluster-check: $(VENV)/.installed-extras
 
 # Installs nothing, so that it runs without a network: it uses PYTHON if given, or .venv if that has pytest.
 gpu-check:
-	PYTHONPATH=.:kernels:$$PYTHONPATH $(GPU_PYTHON) -m benchmarks.gpu_check --out $(or $(OUT),runs/gpu-check)
+	PYTHONDONTWRITEBYTECODE= PYTHONPATH=.:kernels:$$PYTHONPATH $(GPU_PYTHON) -m benchmarks.gpu_check --out $(or $(OUT),runs/gpu-check)
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

@@ -109,7 +109,7 @@ class Adapt(Method):
         if "target" not in images:
             return {}
         _log.info("The target is labelled %s.", _SAID[found.strategy])
-        return {"adaptation": {"strategy": found.strategy, "neighbour_agreement": found.agreement}}
+        return {"adaptation": {"strategy": found.strategy, **found.evidence}}
 
     def after_init(self, taken: list[str]) -> None:
         self.keeps_whitening = {"backbone.whitening", "embed"} <= set(taken)  # that head expects it

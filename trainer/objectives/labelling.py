@@ -1,8 +1,9 @@
 """Labels a target from frozen features, going only as far from a linear probe as its neighbour graph supports."""
 
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -16,30 +17,38 @@ STRATEGIES = ("probe", "neighbours", "clusters", "all_classes")
 
 @dataclass(frozen=True)
 class Tuning:
+    """Chosen on the development tasks that docs/adapt.md lists."""
+
     probe_c: float = 10.0
     neighbours: int = 10
     own_share: float = 0.2
+    """Of an image's own probabilities, when they are mixed with its neighbours'."""
     rounds: int = 5
     shrinkage: float = 0.7
+    """Of the covariance within classes, towards a sphere."""
     source_prior: float = 5.0
     """How many target images a class's source mean is worth."""
     sharpness: float = 30.0
-    evenness: float = 0.9
+    """Logits for a typical squared distance from a class's centre."""
     crowding: float = 0.5
-    tolerance: float = 0.025
-    """How much of the neighbours' agreement a bolder strategy may lose."""
-    fewest_per_class: float = 1.5
+    evenness: float = 0.9
+    least_distance: float = 0.05
+    """Under this the target is the source's own domain, and its labelled images know best."""
+    fewest_per_class: float = 4
+    fewest_images: int = 150
+    agreement_tolerance: float = 0.025
+    share_tolerance: float = 0.14
 
 
 class Source:
     """What labelling needs of the labelled rows, whose features are centred and have a total variance near 1."""
 
-    def __init__(self, features: Tensor, labels: Tensor, shares: Tensor, tuning: Tuning) -> None:
-        self.shares, self.count = shares, len(features)
-        self.means = class_sums(features, labels, len(shares)) / labels.bincount(minlength=len(shares))[:, None]
+    def __init__(self, features: Tensor, labels: Tensor, classes: int, tuning: Tuning) -> None:
+        self.classes, self.counts = classes, labels.bincount(minlength=classes)
+        self.means = class_sums(features, labels, classes) / self.counts[:, None]
         residuals = features - self.means[labels]
         self.scatter = residuals.T @ residuals
-        self.weight, self.bias = fit_probe(features, labels, len(shares), tuning.probe_c)
+        self.weight, self.bias = fit_probe(features, labels, classes, tuning.probe_c)
 
     def logits(self, features: Tensor) -> Tensor:
         return torch.addmm(self.bias, features, self.weight)
@@ -72,17 +81,17 @@ def fit_probe(features: Tensor, labels: Tensor, classes: int, c: float) -> tuple
 
 
 def whitener(scatter: Tensor, shrinkage: float) -> Tensor:
-    """The symmetric matrix that makes this scatter, shrunk towards a sphere, a sphere of the same volume's order."""
+    """The symmetric matrix that turns this scatter, once shrunk, into a sphere of about the same size."""
     variances, axes = torch.linalg.eigh(scatter.double())
     shrunk = (1 - shrinkage) * variances / variances.mean().clamp(min=1e-12) + shrinkage
     return ((axes * shrunk.rsqrt()) @ axes.T).to(scatter.dtype)
 
 
-def evened(logits: Tensor, shares: Tensor, strength: float) -> Tensor:
-    """Probabilities whose class totals are drawn towards `shares`: Sinkhorn's scaling, which `strength` 1 completes."""
-    odds, factors = (logits - logits.amax(1, keepdim=True)).clamp_(min=-40).exp_(), torch.ones_like(shares)
+def evened(logits: Tensor, strength: float) -> Tensor:
+    """Probabilities with more even class totals: Sinkhorn's scaling, which `strength` 1 completes."""
+    odds, factors = (logits - logits.amax(1, keepdim=True)).clamp_(min=-40).exp_(), torch.ones_like(logits[0])
     for _ in range(30):
-        factors = (shares / (odds.T @ (odds @ factors).reciprocal())) ** strength
+        factors = (odds.T @ (odds @ factors).reciprocal()) ** -strength
         factors /= factors.max()
     return F.normalize(odds * factors, p=1, dim=1, eps=1e-37)
 
@@ -90,8 +99,8 @@ def evened(logits: Tensor, shares: Tensor, strength: float) -> Tensor:
 class Labelling(NamedTuple):
     probabilities: Tensor
     strategy: str
-    agreement: dict[str, float]
-    """Of each strategy that was tried."""
+    evidence: dict[str, Any]
+    """What the choice rests on."""
 
 
 class Labeller:
@@ -100,24 +109,35 @@ class Labeller:
     def __init__(self, source: Source, features: Tensor, known: Tensor, tuning: Tuning) -> None:
         self.source, self.features, self.tuning = source, features, tuning
         self.fixed = torch.nonzero(known >= 0)[:, 0]
-        self.truth = F.one_hot(known[self.fixed], len(source.shares)).to(features.dtype)
-        self.per_class = len(features) / len(source.shares)
+        self.truth = F.one_hot(known[self.fixed], source.classes).to(features.dtype)
+        classes_in_use = float(torch.special.entr(_shares(self._probe())).sum().exp())
+        self.per_class = len(features) / classes_in_use
+
+    @functools.cached_property
+    def graph(self) -> NeighbourGraph:
         # A row should be able to find all its neighbours in its own class.
-        self.graph = NeighbourGraph(features, int(max(1, min(tuning.neighbours, self.per_class / 2))))
+        return NeighbourGraph(self.features, int(max(1, min(self.tuning.neighbours, self.per_class / 2))))
 
     def label(self, strategy: str = "auto") -> Labelling:
-        """`auto` takes the boldest strategy on whose labels neighbours agree about as well as on any other's.
-
-        Forcing a class on a target that lacks it cuts through that target's clusters, and the agreement falls.
-        """
-        if strategy == "auto" and self.per_class < self.tuning.fewest_per_class:
-            strategy = "probe"
         ways: dict[str, Callable[[], Tensor]] = {name: getattr(self, f"_{name}") for name in STRATEGIES}
-        results = {name: way() for name, way in ways.items() if strategy in ("auto", name)}
+        if strategy != "auto":
+            return Labelling(ways[strategy](), strategy, {})
+        tuning, evidence = self.tuning, {"distance": self.distance(), "images_per_class": self.per_class}
+        if evidence["distance"] < tuning.least_distance or self.per_class < tuning.fewest_per_class:
+            return Labelling(self._probe(), "probe", evidence)
+
+        results = {name: way() for name, way in ways.items()}
         agreement = {name: self.graph.agreement(result.argmax(1)) for name, result in results.items()}
-        enough = max(agreement.values()) - self.tuning.tolerance
-        chosen = next(name for name in reversed(results) if agreement[name] >= enough)
-        return Labelling(results[chosen], chosen, agreement)
+        share_gap = float((_shares(results["all_classes"]) - 1 / self.source.classes).abs().sum() / 2)
+        # Forcing a class on a target that lacks it cuts through that target's clusters, so neighbours agree less.
+        enough = max(agreement.values()) - tuning.agreement_tolerance
+        supported = [name for name in STRATEGIES[1:] if agreement[name] >= enough]
+        if share_gap > tuning.share_tolerance:  # the target resists even shares
+            supported = [name for name in supported if name != "all_classes"] or ["clusters"]
+        if len(self.features) < tuning.fewest_images:  # unchecked by shares, a few mistakes take over a class
+            supported = [name for name in supported if name == "all_classes"]
+        chosen = supported[-1] if supported else "probe"
+        return Labelling(results[chosen], chosen, evidence | {"neighbour_agreement": agreement, "share_gap": share_gap})
 
     def _clamped(self, probabilities: Tensor) -> Tensor:
         probabilities[self.fixed] = self.truth
@@ -137,21 +157,30 @@ class Labeller:
         probabilities = self._neighbours()
         for _ in range(self.tuning.rounds):
             members = _sharpened(probabilities)
-            crowd = (members.mean(0) / self.source.shares + 0.1).log() * self.tuning.crowding
+            crowd = (members.mean(0) * self.source.classes + 0.1).log() * self.tuning.crowding
             logits = self.source.logits(self.features) + self._closeness(members) + crowd
             probabilities = self._spread(logits.softmax(1))
         return probabilities
 
     def _all_classes(self) -> Tensor:
-        """Also takes the target to hold every class, in about the source's shares, and centres it accordingly."""
+        """Also takes the target to hold every class, in about even shares, and centres it accordingly."""
         source, evenness = self.source, self.tuning.evenness
-        centred = self.features - self.features.mean(0) + source.shares @ source.means
-        probabilities = self._spread(evened(2 * source.logits(centred), source.shares, evenness))
+        centred = self.features - self.features.mean(0) + source.means.mean(0)
+        probabilities = self._spread(evened(2 * source.logits(centred), evenness))
         for _ in range(self.tuning.rounds):
             members = _sharpened(probabilities)
             logits = source.logits(self.features - self._shift(members)) + self._closeness(members)
-            probabilities = self._spread(evened(logits, source.shares, evenness))
+            probabilities = self._spread(evened(logits, evenness))
         return probabilities
+
+    def distance(self) -> float:
+        """How far the classes have moved, squared, in units of their own spread, less what sampling alone gives."""
+        source, labels = self.source, self._probe().argmax(1)
+        counts = labels.bincount(minlength=source.classes)
+        variance = source.scatter.trace() / (source.counts - 1).sum().clamp(min=1)
+        offsets = class_sums(self.features - source.means[labels], labels, len(counts))
+        moved = offsets.square().sum(1) / counts.clamp(min=1) / variance.clamp(min=1e-12)
+        return float((moved - (1 + counts / source.counts))[counts > 0].sum() / len(labels))
 
     def _shift(self, members: Tensor) -> Tensor:
         """How far target rows lie from their classes' source means, whatever the class shares are."""
@@ -169,6 +198,10 @@ class Labeller:
         without_itself = (counts + prior) / (counts + prior - members)
         distances = (torch.cdist(features @ turn, centres @ turn) * without_itself).square_()
         return distances * (-self.tuning.sharpness / distances.amin(1).mean().clamp(min=1e-12))
+
+
+def _shares(probabilities: Tensor) -> Tensor:
+    return probabilities.argmax(1).bincount(minlength=probabilities.shape[1]) / len(probabilities)
 
 
 def _sharpened(probabilities: Tensor) -> Tensor:

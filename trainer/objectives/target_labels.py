@@ -1,7 +1,7 @@
 """From a run's images and their stored features to a label for every target image, in linear time and memory."""
 
 from collections.abc import Callable, Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -32,7 +32,7 @@ class TargetLabels(NamedTuple):
     matrix: Tensor
     """Whitens unit-length features by how they vary within a kind, over both domains."""
     strategy: str
-    agreement: dict[str, float]
+    evidence: dict[str, Any]
 
 
 @torch.no_grad()
@@ -53,17 +53,17 @@ def label_target(
         return (F.normalize(features(some), dim=1) - centre) / spread
 
     rows, labels = (rows - centre) / spread, torch.from_numpy(kinds[sample]).to(rows.device)
-    ids, sizes = source.content_ids, np.bincount(kinds)
+    ids = source.content_ids
     if labelled is not None:
         new = np.setdiff1d(labelled.labels, classes)  # classes that the source lacks
         classes, concepts = np.append(classes, new), np.pad(concepts, ((0, len(new)), (0, 0)), constant_values=-1)
-        shots, sizes = standardised(labelled), np.append(sizes, [sizes.mean()] * len(new))
+        shots = standardised(labelled)
         own = _nearest_kinds(shots, labelled.labels, class_sums(rows, labels, len(classes)), classes)
         rows, labels = torch.cat([rows, shots]), torch.cat([labels, own])
         ids, kinds = np.concatenate([labelled.content_ids, ids]), np.concatenate([own.cpu().numpy(), kinds])
-    fitted = Source(rows, labels, torch.from_numpy(sizes / sizes.sum()).to(rows), tuning)
+    fitted = Source(rows, labels, len(classes), tuning)
 
-    found, weights, agreement = torch.empty(0, dtype=torch.int64), torch.empty(0), {}
+    found, weights, evidence = torch.empty(0, dtype=torch.int64), torch.empty(0), {}
     if target is not None:
         known = torch.from_numpy(_look_up(target.content_ids, ids, kinds)).to(rows.device)
         found, weights, blocks = torch.empty(len(target), dtype=torch.int64), torch.empty(len(target)), _blocks(target)
@@ -73,7 +73,7 @@ def label_target(
                 result = Labeller(fitted, own_rows, known[block], tuning).label(strategy)
                 weights[block], found[block] = (part.cpu() for part in result.probabilities.max(1))
                 if block is blocks[0]:  # it decides for the others, which are like it
-                    strategy, agreement = result.strategy, result.agreement
+                    strategy, evidence = result.strategy, result.evidence
                     rows, labels = torch.cat([rows, own_rows]), torch.cat([labels, result.probabilities.argmax(1)])
                 advance(len(block))
         weights = (weights / weights.median()).clamp_(max=1)
@@ -83,7 +83,7 @@ def label_target(
     matrix /= (rows @ matrix).var(0).mean().sqrt().clamp(min=1e-6) * spread
     middle = centre + rows.mean(0) * spread
     kind_labels = torch.from_numpy(classes), torch.from_numpy(concepts)
-    return TargetLabels(found, weights, *kind_labels, middle.cpu(), matrix.cpu(), strategy, agreement)
+    return TargetLabels(found, weights, *kind_labels, middle.cpu(), matrix.cpu(), strategy, evidence)
 
 
 def _some_of_each(kinds: np.ndarray) -> np.ndarray:

@@ -1,0 +1,135 @@
+"""`adapt` on real photos, beside a linear probe on the same features. Run it again to resume.
+
+python -m benchmarks.adapt STUDY --data-root DATA [--seeds 3] [--set KEY=VALUE ...]
+
+A third of each target, by its images' hashes, is for development. `--development` scores that third alone.
+"""
+
+import argparse
+import contextlib
+import hashlib
+import io
+import json
+import statistics
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from sklearn.linear_model import LogisticRegression
+
+import trainer
+from benchmarks.timing import write_csv
+from data_shards import ImageSet, open_images
+from trainer.engine.run import train
+from trainer.engine.splits import open_splits
+from trainer.features.table import FeaturePass, FeatureTable
+from trainer.recipes import load_config
+
+PROBE_C = 30
+Settings = dict[str, Any]
+
+
+def pair(source: str, target: str, **more: Any) -> Settings:
+    data = {"source": source, "target": target, "test": target, "validation_shots": 0, **more}
+    return {"config": "adapt"} | {f"data.{key}": value for key, value in data.items()}
+
+
+PAIRS = {
+    "amazon to webcam": pair("office31/amazon", "office31/webcam"),
+    "webcam to amazon": pair("office31/webcam", "office31/amazon"),
+    "photo to sketch": pair("pacs/photo", "pacs/sketch"),
+    "photo to cartoon": pair("pacs/photo", "pacs/cartoon"),
+}
+CONDITIONS: dict[str, Settings] = {
+    "skewed ten to one": {"data.skew": 10},
+    "two thirds absent": {"data.absent_classes": "drawn"},
+    "50 target images": {"data.development": "all but 50"},
+}
+STUDIES: dict[str, dict[str, Settings]] = {
+    "photos": PAIRS | {"photo to sketch, 3 shots": pair("pacs/photo", "pacs/sketch", shots=3)},
+    "waterbirds": {name: {"config": f"adapt/{name}"} for name in ("waterbirds_200", "waterbirds_2")},
+    "safety": {f"{task}, {name}": PAIRS[task] | more for name, more in CONDITIONS.items() for task in PAIRS}
+    | {f"{name} to itself": pair(name, name) for name in ("office31/amazon", "pacs/sketch")},
+    "ablation": {
+        f"{task}, {key} {value}": PAIRS[task] | {f"adapt.{key}": value}
+        for key, value in (("lambda_contrast", 0), ("lambda_contrast", 0.1), ("lambda_swap", 0))
+        for task in ("webcam to amazon", "photo to cartoon")
+    },
+}
+
+
+def with_draws(settings: Settings, root: Path, seed: int) -> Settings:
+    settings = settings | {"seed": seed, "data.split_seed": seed, "data.root": root}
+    if settings.get("data.absent_classes") == "drawn":
+        names = open_images(settings["data.target"], root=root).class_names
+        absent = np.random.RandomState(seed).permutation(names)[: round(len(names) * 2 / 3)]
+        settings["data.absent_classes"] = json.dumps(sorted(absent.tolist()))
+    if settings.get("data.development") == "all but 50":  # the others are then scored, as new images
+        settings["data.development"] = len(open_images(settings["data.target"], root=root)) - 50
+    return settings
+
+
+@torch.no_grad()
+def measure(settings: Settings, runs: Path, development: bool) -> dict[str, Any]:
+    flags = [f"--{key}={value}" for key, value in settings.items()]
+    folder = runs / hashlib.sha256(json.dumps(sorted(flags)).encode()).hexdigest()[:16]
+    config = load_config([*flags, f"--run_dir={folder}"])
+    if not (folder / "metrics.json").exists():
+        with torch.enable_grad(), contextlib.redirect_stdout(io.StringIO()):
+            train(config)
+    predictor, splits = trainer.load(folder), open_splits(config.data, needs_concept_labels=False)
+    model, test = predictor.model, splits.test
+    assert test is not None
+    table = FeatureTable(model.first_backbone(), predictor.view, splits.sets().values(), FeaturePass(predictor.device))
+
+    def unit(images: ImageSet) -> np.ndarray:
+        return F.normalize(table.of(images), dim=1).cpu().numpy()
+
+    labelled = [images for images in (splits.source, splits.labelled) if images is not None]
+    probe = LogisticRegression(C=PROBE_C, max_iter=500)
+    probe.fit(np.concatenate([*map(unit, labelled)]), np.concatenate([images.labels for images in labelled]))
+    code = model.encode(table.of(test))
+    own = model.decide(code)
+    answers, donors = own.logits.argmax(1), torch.randperm(len(test), generator=torch.Generator().manual_seed(0))
+    swapped = model.decide(code, own.concepts[donors], torch.ones_like(own.concepts, dtype=torch.bool))
+    right, rival = answers.cpu().numpy() == test.labels, probe.predict(unit(test)) == test.labels
+    tuned_on = test.content_ids % 3 == 0
+    scored = tuned_on if development else np.ones(len(test), bool)
+    metrics = json.loads((folder / "metrics.json").read_text())
+    row = {"accuracy": 100 * right[scored].mean(), "probe": 100 * rival[scored].mean()}
+    row["follows_concepts"] = 100 * float((swapped.logits.argmax(1) == answers[donors]).float().mean())
+    if not development:
+        row["outside_development"] = 100 * right[~tuned_on].mean()
+        if "concept_accuracy" in (scores := metrics.get("target", {})):
+            row["concept_accuracy"] = 100 * scores["concept_accuracy"]
+    return {key: float(value) for key, value in row.items()} | {"strategy": metrics["adaptation"]["strategy"]}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("study", choices=STUDIES)
+    parser.add_argument("--data-root", type=Path, default=Path("data"))
+    parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("--only", nargs="+", default=[""], help="the tasks whose names hold one of these")
+    parser.add_argument("--set", nargs="+", default=[], metavar="KEY=VALUE", help="settings for every run")
+    parser.add_argument("--development", action="store_true", help="for tuning; nothing is written")
+    parser.add_argument("--runs", type=Path, default=Path("runs/adapt-studies"))
+    parser.add_argument("--out", type=Path, default=Path(__file__).parent / "results")
+    arguments = parser.parse_args()
+    changes, rows = dict(word.split("=", 1) for word in arguments.set), []
+    for task, settings in STUDIES[arguments.study].items():
+        if not any(part in task for part in arguments.only):
+            continue
+        drawn = (with_draws(settings | changes, arguments.data_root, seed) for seed in range(arguments.seeds))
+        seeds = [measure(own, arguments.runs, arguments.development) for own in drawn]
+        rows += [{"task": task, "seed": seed, **row} for seed, row in enumerate(seeds)]
+        means = (f"{key} {statistics.mean(row[key] for row in seeds):.1f}" for key in seeds[0] if key != "strategy")
+        print(f"{task}: {', '.join(means)}; {', '.join(row['strategy'] for row in seeds)}", flush=True)
+        if not arguments.development:
+            write_csv(arguments.out / f"adapt_{arguments.study}.csv", rows)
+
+
+if __name__ == "__main__":
+    main()
