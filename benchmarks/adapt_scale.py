@@ -43,10 +43,10 @@ class _NoPixels:
         return len(self.columns["size"])
 
 
-def made_up(first: int, count: int) -> ImageSet:
+def made_up(first: int, count: int, classes: int = CLASSES) -> ImageSet:
     packs: Any = (_NoPixels(first, count),)
-    names = tuple(map(str, range(CLASSES)))
-    return ImageSet(packs, np.arange(count), np.arange(count) % CLASSES, np.empty((count, 0), np.int8), names, (), ())
+    names = tuple(map(str, range(classes)))
+    return ImageSet(packs, np.arange(count), np.arange(count) % classes, np.empty((count, 0), np.int8), names, (), ())
 
 
 def settings(folder: Path, source: ImageSet) -> Config:

@@ -61,3 +61,15 @@ def train_on_the_gpu_if_marked(request, monkeypatch):
     AcceleratorState._reset_state(True)
     yield
     AcceleratorState._reset_state(True)
+
+
+@pytest.fixture(scope="session")
+def dinov2(tmp_path_factory):
+    """The folder of a tiny DINOv2 with random weights."""
+    import transformers
+
+    folder = tmp_path_factory.mktemp("dinov2")
+    sizes = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2, "image_size": 32, "patch_size": 8}
+    torch.manual_seed(0)
+    transformers.Dinov2Model(transformers.Dinov2Config(**sizes, initializer_range=0.1)).save_pretrained(folder)
+    return folder

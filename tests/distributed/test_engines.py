@@ -45,6 +45,7 @@ MATCH_ONE_PROCESS = {
     | {"network.frozen_layers": 1, "network.activation_checkpointing": True, "optim.lr": 0.003},
     "unified": UNIFIED,
     "unlabelled": UNLABELLED,
+    "adapt": SGD | RCE | {"method": "adapt", "optim.lr": 0.003, "precision": "fp32", "adapt.lambda_contrast": 0.1},
     "uncapped": SGD
     | {
         "concept_uda.alignment": "uncapped",
@@ -68,7 +69,8 @@ def launch(task, folder, engine, processes, plan):
     (folder / "plan.json").write_text(json.dumps(runs))
     script = Path(__file__).with_name("run_many.py")
     command = [*launcher(ENGINES[engine], processes), str(script), str(folder / "plan.json")]
-    result = subprocess.run(command, env=environment(), capture_output=True, text=True, timeout=900)
+    own_store = environment(CONCEPTSHIFT_DATA_CACHE=str(folder / "cache"))  # so that the ranks compute the features
+    result = subprocess.run(command, env=own_store, capture_output=True, text=True, timeout=900)
     assert result.returncode == 0, result.stdout[-2000:] + result.stderr[-6000:]
 
 
@@ -146,6 +148,11 @@ def test_two_ranks_equal_one_process(engine, runs, alone, case):
     assert_same_state(runs / case, alone / case, 1e-5)
     assert ours["target"]["class_accuracy"] == expected["target"]["class_accuracy"]
     assert ours["target"]["n"] == TEST_IMAGES
+
+
+def test_the_ranks_share_the_feature_pass(engine, runs):
+    features = metrics_of(runs / "adapt")["features"]
+    assert features["computed"] == features["images"] == 96 + 64 + TEST_IMAGES
 
 
 def test_logged_values_are_global(engine, runs, alone):

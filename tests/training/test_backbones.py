@@ -1,8 +1,12 @@
 import dataclasses
+import json
 import shutil
 
 import pytest
+import timm
 import torch
+import transformers
+from safetensors.torch import save_file
 
 import trainer
 from data_shards import open_images
@@ -10,17 +14,9 @@ from tests.support import assert_same_state, run, spec, state_of
 from trainer.config import Optim
 from trainer.engine import batch_norm
 from trainer.engine.optimizer import build_optimizer, learning_rate
+from trainer.errors import InputError
 from trainer.methods.baselines.source_target import Settings, SourceTarget
 from trainer.models.backbones import build_backbone
-
-
-@pytest.fixture(scope="module")
-def dinov2(tmp_path_factory):
-    transformers = pytest.importorskip("transformers")
-    folder = tmp_path_factory.mktemp("dinov2")
-    sizes = {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2, "image_size": 32, "patch_size": 8}
-    transformers.Dinov2Model(transformers.Dinov2Config(**sizes)).save_pretrained(folder)
-    return folder
 
 
 @pytest.mark.parametrize("name", ["lenet", "resnet18", "test_vit", "test_efficientnet", "mobilenetv3_small_050"])
@@ -79,3 +75,47 @@ def test_a_transformers_model_starts_from_its_weights_and_opens_without_them(tas
     assert changed and all("layer.1." in name or name.startswith("net.layernorm") for name in changed)
     scores = trainer.load(tmp_path / "run").evaluate(open_images(str(task / "test")))
     assert scores["fidelity_same_class"] == metrics["target"]["fidelity_same_class"]
+
+
+_VIT = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 16, "patch_size": 8}
+FAMILIES = {
+    "dinov2": (_VIT, lambda outputs: outputs.pooler_output),
+    "clip_vision_model": (_VIT, lambda outputs: outputs.pooler_output),
+    "siglip_vision_model": (_VIT, lambda outputs: outputs.pooler_output),
+    "convnext": ({"hidden_sizes": [8] * 4, "depths": [1] * 4}, lambda outputs: outputs.pooler_output),
+    "vit": (_VIT, lambda outputs: outputs.last_hidden_state[:, 0]),  # what its classifier reads
+    "vit_mae": (_VIT | {"mask_ratio": 0.75}, lambda outputs: outputs.last_hidden_state[:, 0]),
+}
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_features_are_those_that_the_familys_makers_use(tmp_path, family):
+    sizes, features_of = FAMILIES[family]
+    net = transformers.AutoModel.from_config(transformers.AutoConfig.for_model(family, image_size=32, **sizes)).eval()
+    net.save_pretrained(tmp_path)
+    net.config.mask_ratio = 0.0
+    backbone, images = build_backbone(spec(backbone=str(tmp_path), size=32)).eval(), torch.rand(2, 3, 32, 32)
+    torch.testing.assert_close(backbone(images), features_of(net((images - backbone.mean) / backbone.std)))
+
+
+def test_a_model_that_does_not_name_its_pooling_keeps_the_last_hidden_state(task, tmp_path):
+    config = transformers.SiglipVisionConfig(image_size=16, **_VIT)
+    transformers.SiglipVisionModel(config).save_pretrained(tmp_path / "siglip")
+    run(task, tmp_path / "run", {"backbone": tmp_path / "siglip", "network.pooling": "hidden_state", "steps": 1})
+    image, file = next(task.glob("test/*/*.png")), tmp_path / "run/model/model.json"
+    expected, stored = trainer.load(tmp_path / "run").predict(image), json.loads(file.read_text())
+    assert stored["spec"]["network"].pop("pooling") == "hidden_state"
+    file.write_text(json.dumps(stored | {"version": 1}))
+    assert trainer.load(tmp_path / "run").predict(image) == expected
+
+
+def test_own_timm_weights_are_taken_whole_or_refused(tmp_path):
+    net, file = timm.create_model("test_resnet", num_classes=7).eval(), tmp_path / "own.safetensors"
+    save_file(net.state_dict(), file)
+    backbone = build_backbone(spec(backbone="test_resnet", size=32, weights=str(file))).eval()
+    images = torch.rand(2, 3, 32, 32)
+    net.reset_classifier(0)
+    torch.testing.assert_close(backbone(images), net((images - backbone.mean) / backbone.std))
+    save_file({name: value for name, value in net.state_dict().items() if name != "bn1.bias"}, file)
+    with pytest.raises(InputError, match=r"lacks bn1\.bias"):
+        build_backbone(spec(backbone="test_resnet", size=32, weights=str(file)))

@@ -1,4 +1,4 @@
-"""The built wheel, away from the checkout, with no compiler and none of the extras."""
+"""The built wheel, away from the checkout, with no compiler, no network and none of the extras."""
 
 import json
 import shutil
@@ -11,13 +11,13 @@ from tests.support import REPOSITORY, environment
 SOURCES = ("trainer", "data_shards", "kernels", "configs", "launch")
 USE = """
 import pathlib, sys
-sys.modules.update(dict.fromkeys(["deepspeed", "transformers", "onnx", "onnxscript", "onnxruntime", "nvidia.dali"]))
+sys.modules.update(dict.fromkeys(["deepspeed", "onnx", "onnxscript", "onnxruntime", "nvidia.dali"]))
 import concept_kernels, data_shards, trainer
 from trainer.cli import main
 assert all("installed" in module.__file__ for module in (concept_kernels, data_shards, trainer))
 assert main(["train", "--steps=2"]) == main(["launch-files"]) == 0
 assert main(["export", "runs/demo", "--out=model.onnx"]) == 2
-assert main(["train", "--backbone=facebook/dinov2-small", "--run_dir=other"]) == 2
+assert main(["adapt", "demo:source", "demo:target"]) == 2
 """
 
 
@@ -35,9 +35,11 @@ def test_the_wheel_holds_every_file_and_trains_the_demo(tmp_path):
         wheel.extractall(installed)
 
     bare = environment(PYTHONPATH=str(installed), CXX="no-such-compiler", CONCEPT_KERNELS_CACHE=str(tmp_path / "empty"))
+    bare |= {"HF_HUB_OFFLINE": "1", "HF_HUB_CACHE": str(tmp_path / "no-models")}
     result = subprocess.run([sys.executable, "-c", USE], cwd=tmp_path, env=bare, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
     metrics = json.loads((tmp_path / "runs/demo/metrics.json").read_text())
     assert (metrics["method"], metrics["kernels"]) == ("unified", "fallback")
     assert str(installed / "trainer" / "launch_files") in result.stdout
-    assert 'pip install ".[onnx]"' in result.stderr and 'pip install ".[transformers]"' in result.stderr
+    assert 'pip install ".[onnx]"' in result.stderr
+    assert "hf download facebook/dinov2-small" in result.stderr and "--backbone dinov2-small" in result.stderr

@@ -13,8 +13,8 @@ from trainer.recipes import build_config, flatten, load_config, recipe_names
 
 @pytest.mark.parametrize("name", recipe_names())
 def test_every_recipe_is_valid_and_survives_being_written(name):
-    config = load_config(["--config", name])
-    assert name == "demo" or name.startswith(f"{config.method}/")
+    config = load_config(["--config", name, *["--data.source=own"] * (name in ("adapt", "finetune"))])
+    assert "/" not in name or name.startswith(f"{config.method}/")
     assert config.run_dir == f"runs/{name}"
     assert build_config(yaml.safe_load(yaml.safe_dump(config.as_written()))) == config
 

@@ -71,9 +71,7 @@ def take_initial_weights(method: Method, config: Config) -> dict[str, Any]:
     spec, taken, left = description.spec, [], {}
     same_names = (spec.class_names, spec.concept_names) == (method.spec.class_names, method.spec.concept_names)
     for name, part in _parts(method.model).items():
-        other = theirs.first_backbone() if isinstance(part, Backbone) else None
-        if (same_part := _parts(theirs).get(name)) is not None:
-            other = same_part
+        other = _parts(theirs).get(name, theirs.first_backbone() if isinstance(part, Backbone) else None)
         if other is None:
             left[name] = "it has no such part"
         elif not isinstance(part, Backbone) and not same_names:

@@ -130,8 +130,8 @@ class Adapt(Method):
             terms["swap"] = self._swap_loss(code, concept_logits.sigmoid(), truth, labels, weights, len(batches))
         if settings.lambda_contrast:
             again = model.mix(model.embeddings(features * self.masks[masks[:, 1]]))[0]
-            pairs = (rows.unflatten(0, (len(batches), -1)) for rows in (embedding, again))
-            terms["contrast"] = contrastive_loss(*pairs, settings.temperature)
+            first, second = (rows.unflatten(0, (len(batches), -1)) for rows in (embedding, again))
+            terms["contrast"] = contrastive_loss(first, second, settings.temperature)
         scales = {"concept": settings.lambda_c, "swap": settings.lambda_swap, "contrast": settings.lambda_contrast}
         sources = len(batches["source"])
         return Losses(terms, scales, {"source_accuracy": accuracy(logits[:sources], labels[:sources])})

@@ -1,0 +1,102 @@
+"""What every backbone offers: pixels in 0..1 to a feature vector."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from trainer.errors import InputError
+from trainer.models.spec import ModelSpec
+from trainer.models.whitening import Whitening
+
+
+class Backbone(nn.Module):
+    mean: Tensor
+    std: Tensor
+
+    def __init__(self, spec: ModelSpec, net: nn.Module, width: int, statistics: Sequence[Sequence[float]]) -> None:
+        super().__init__()
+        self.net, self.width = net, width
+        self._compiled: Callable[[Backbone, Tensor], Tensor] | None = None
+        self.pretrained = spec.network.pretrained
+        self.instance_norm = spec.network.instance_norm
+        self.whitening: Whitening | None = None
+        for name, own, chosen in zip(("mean", "std"), statistics, (spec.network.mean, spec.network.std), strict=True):
+            self.register_buffer(name, torch.tensor(own if chosen is None else [chosen] * 3).view(1, 3, 1, 1))
+
+    def forward(self, images: Tensor) -> Tensor:
+        """Takes pixels [B, 3, S, S], or what `pooled` has made of them earlier, [B, width]."""
+        features = images
+        if images.ndim != 2:
+            # Evaluation has other batch sizes and few calls, so compiling it would cost more than it saves.
+            features = self._compiled(self, images) if self._compiled and self.training else self.pooled(images)
+        return features if self.whitening is None else self.whitening(features)
+
+    def pooled(self, images: Tensor) -> Tensor:
+        return self.features(self._normalise(images))
+
+    def compile_for_training(self) -> None:
+        self._compiled = torch.compile(Backbone.pooled, dynamic=False)
+
+    def feature_map(self, images: Tensor) -> Tensor:
+        """[B, C, rows, columns]: the features before they are pooled."""
+        unpooled = self._unpooled(self._normalise(images))
+        if unpooled.ndim == 4:
+            return unpooled
+        side = math.isqrt(unpooled.shape[1])  # class and register tokens come first
+        return unpooled[:, -(side**2) :].transpose(1, 2).unflatten(2, (side, side))
+
+    def _normalise(self, images: Tensor) -> Tensor:
+        if self.instance_norm:
+            centred = images - images.mean((2, 3), keepdim=True, dtype=self.mean.dtype)
+            return centred * (centred.square().mean((2, 3), keepdim=True) + 1e-4).rsqrt()
+        return (images - self.mean) / self.std
+
+    def _unpooled(self, normalised: Tensor) -> Tensor:
+        """A map [B, C, rows, columns], or tokens [B, N, C]."""
+        raise NotImplementedError
+
+    def features(self, normalised: Tensor) -> Tensor:
+        return self.net(normalised)
+
+    @torch.no_grad()
+    def check_image_size(self, spec: ModelSpec) -> int:
+        """Returns the width of the features."""
+        try:
+            return self.eval()(torch.zeros(1, 3, spec.image_size, spec.image_size)).shape[1]
+        except (RuntimeError, AssertionError, ValueError) as error:
+            raise _wrong_size(spec, error) from error
+        finally:
+            self.train()
+
+    def layers(self) -> list[list[nn.Parameter]]:
+        """The parameters by depth, lowest first."""
+        raise NotImplementedError
+
+    def checkpoint_activations(self) -> None:
+        raise NotImplementedError
+
+    def architecture(self) -> dict[str, Any] | None:
+        """See `ModelSpec.architecture`."""
+        return None
+
+    def description(self) -> list[Any]:
+        """All that decides the features, beside the weights."""
+        return [self.instance_norm, [type(module).__name__ for module in self.net.modules()]]
+
+
+def _wrong_size(spec: ModelSpec, error: Exception) -> InputError:
+    cause = str(error).strip().partition("\n")[0]
+    return InputError(
+        f"data.image_size: {spec.backbone} cannot take {spec.image_size} pixels ({cause}). Try a larger size."
+    )
+
+
+def unavailable(spec: ModelSpec, error: Exception, mend: str) -> InputError:
+    cause = str(error).strip().partition("\n")[0][:300]
+    return InputError(
+        f"backbone: {spec.backbone} could not be loaded ({cause}). {mend} "
+        "--network.pretrained false starts from random weights."
+    )
