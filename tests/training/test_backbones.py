@@ -17,6 +17,7 @@ from trainer.engine.optimizer import build_optimizer, learning_rate
 from trainer.errors import InputError
 from trainer.methods.baselines.source_target import Settings, SourceTarget
 from trainer.models.backbones import build_backbone
+from trainer.models.small_maps import SmallMapConv, speed_up_small_maps
 
 
 @pytest.mark.parametrize("name", ["lenet", "resnet18", "test_vit", "test_efficientnet", "mobilenetv3_small_050"])
@@ -119,3 +120,15 @@ def test_own_timm_weights_are_taken_whole_or_refused(tmp_path):
     save_file({name: value for name, value in net.state_dict().items() if name != "bn1.bias"}, file)
     with pytest.raises(InputError, match=r"lacks bn1\.bias"):
         build_backbone(spec(backbone="test_resnet", size=32, weights=str(file)))
+
+
+@pytest.mark.parametrize("side", range(1, 10))
+def test_small_maps_are_convolved_as_in_float64(side):
+    layer = torch.nn.Conv2d(128, 24, 3, padding=1, bias=False)
+    speed_up_small_maps(layer)
+    maps, upstream = torch.rand(32, 128, side, side, requires_grad=True), torch.randn(32, 24, side, side)
+    ours, exact = layer(maps), torch.nn.functional.conv2d(maps.double(), layer.weight.double(), padding=1)
+    assert isinstance(layer, SmallMapConv) and ("Convolution" in ours.grad_fn.name()) == (side > 8)
+    found, expected = ([y, *torch.autograd.grad(y, (maps, layer.weight), upstream.to(y))] for y in (ours, exact))
+    for mine, theirs in zip(found, expected, strict=True):
+        assert (mine - theirs).norm() < 1e-5 * theirs.norm()

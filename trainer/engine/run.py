@@ -32,7 +32,8 @@ from trainer.errors import InputError
 from trainer.evaluation.selection import Selection
 from trainer.methods import method_class, settings_class
 from trainer.methods.base import Method
-from trainer.models.backbones import Backbone
+from trainer.models.backbones import Backbone, Timm
+from trainer.models.small_maps import speed_up_small_maps
 from trainer.models.spec import ModelSpec
 
 _log = logging.getLogger(__name__)
@@ -113,9 +114,11 @@ def prepare_stepper(
         method_facts |= _read_features(method, feed)
     if resumed:
         method.load_state_dict(resumed.weights)
-    if config.compile:
-        for backbone in (module for module in method.modules() if isinstance(module, Backbone)):
+    for backbone in (module for module in method.modules() if isinstance(module, Backbone)):
+        if config.compile:
             backbone.compile_for_training()
+        elif launch.device.type == "cpu" and isinstance(backbone, Timm):
+            speed_up_small_maps(backbone)
     stepper = _stepper_class(config, launch, method)(accelerator, method.train(), config, launch.precision)
     stepper.restore(resumed.optimizer if resumed else None)
     return stepper, method_facts
