@@ -36,7 +36,7 @@ def recorded_calls(work: Work) -> list[Call]:
 
 def working_calls(work: Work) -> list[Call]:
     """Without those that only allocate, or give another view of the same memory."""
-    idle = ("empty", "_unsafe_view", "lift_fresh")
+    idle = ("empty", "_unsafe_view", "lift_fresh", "promote_types")
     return [c for c in recorded_calls(work) if not c.op.is_view and not any(word in c.op.name() for word in idle)]
 
 

@@ -98,9 +98,15 @@ def test_forcing_every_class_on_a_target_that_lacks_some_would_hurt():
     assert right(label(source, target, "all_classes"), truth) < right(label(source, target), truth) - 0.1
 
 
-@pytest.mark.parametrize(("counts", "shift"), [([40] * CLASSES, 0), ([2] * CLASSES, 1), ([1] + [0] * 11, 1)])
+@pytest.mark.parametrize(("counts", "shift"), [([40] * CLASSES, 0), ([3, 0] * (CLASSES // 2), 1), ([1] + [0] * 11, 1)])
 def test_the_sources_own_domain_and_a_tiny_target_get_the_probe(counts, shift):
     assert label(*domains(counts, shift)[:2]).strategy == "probe"
+
+
+def test_few_images_of_many_classes_move_only_the_centres():
+    source, target, truth = domains([3] * CLASSES, shift=0.8)
+    result = label(source, target)
+    assert result.strategy == "centres" and right(result, truth) > right(label(source, target, "probe"), truth)
 
 
 def test_known_labels_are_kept():

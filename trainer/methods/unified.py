@@ -148,13 +148,17 @@ class Unified(Method):
         logits = student.head(embedding)
 
         labels = torch.cat([labels_of(batch) for batch in supervised])
-        truth, known = torch.cat([self._true_concepts(batch) for batch in supervised]), len(labels)
-        terms = {"class": class_loss(logits[:known], labels)}
-        statistics = {"labelled_accuracy": accuracy(logits[:known], labels)}
+        truth, known = self._true_concepts(supervised), len(labels)
+        # Each slice would take three ops backwards.
+        (logits, on_target), (concept_logits, concepts_on_target) = (
+            at_least_float32(values).split([known, len(values) - known]) for values in (logits, concept_logits)
+        )
+        terms = {"class": class_loss(logits, labels)}
+        statistics = {"labelled_accuracy": accuracy(logits, labels)}
         if self.spec.concepts:
-            terms["concept"] = concept_loss(concept_logits[:known], truth)
+            terms["concept"] = concept_loss(concept_logits, truth)
         if settings.lambda_swap:
-            concepts = torch.where(truth >= 0, truth, at_least_float32(concept_logits[:known]).sigmoid())
+            concepts = torch.where(truth >= 0, truth, concept_logits.sigmoid())
             terms["swap"] = concept_swap_loss(student, features[:known], concepts, labels)
         if settings.lambda_contrast:
             own, wanted = (self.narrow(values).unflatten(0, (-1, rows)) for values in (embedding, teacher.features))
@@ -166,14 +170,14 @@ class Unified(Method):
                 weight = settings.lambda_d * trust
                 alignment = adversarial_alignment(self.discriminator, embedding, rows, weight, settings.tau)
                 terms["discriminator"] = alignment.loss
-            taught, statistics["confident"] = self._teach(logits[known:], concept_logits[known:], teacher, trust)
-            statistics["trust"] = logits.new_zeros((), dtype=torch.float32) + trust
+            taught, statistics["confident"] = self._teach(on_target, concepts_on_target, teacher, trust)
+            statistics["trust"] = torch.as_tensor(trust, device=logits.device)
             terms |= taught
         return Losses(terms, self._weights(trust), statistics)
 
-    def _true_concepts(self, batch: Batch) -> Tensor:
+    def _true_concepts(self, batches: list[Batch]) -> Tensor:
         """-1 where a concept is unknown or discovered."""
-        given = batch.random[:, :0] if batch.concepts is None else batch.concepts
+        given = torch.cat([batch.random[:, :0] if batch.concepts is None else batch.concepts for batch in batches])
         return F.pad(given, (0, len(self.model.concept_names) - given.shape[1]), value=-1)
 
     def schedule(self, step: Step) -> dict[str, Any]:
@@ -207,7 +211,7 @@ class Unified(Method):
             "concept_consistency": concept_consistency(concept_logits, concepts, guess.confident),
             "grounding": concept_consistency(concept_logits, self.prototypes.means[guess.labels], grounded),
         }
-        domains = torch.arange(2 * rows, device=logits.device) // rows
+        domains = torch.arange(2 * rows, device=logits.device) >= rows
         predicted = at_least_float32(torch.cat([on_source, on_target])).softmax(1)
         self.class_shares.add(torch.cat([predicted, predicted.amax(1, keepdim=True)], 1), domains)
         self.prototypes.add(concepts, guess.labels, counted=guess.confident)

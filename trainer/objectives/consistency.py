@@ -76,5 +76,4 @@ def class_consistency(logits: Tensor, teacher: PseudoLabels) -> Tensor:
 
 def concept_consistency(logits: Tensor, probabilities: Tensor, confident: Tensor) -> Tensor:
     logits = at_least_float32(logits)
-    entries = F.binary_cross_entropy_with_logits(logits, probabilities.to(logits.dtype), reduction="none")
-    return (entries.mean(1) * confident).mean()
+    return F.binary_cross_entropy_with_logits(logits, probabilities.to(logits.dtype), confident[:, None])

@@ -11,7 +11,8 @@ from torch import Tensor
 
 from trainer.objectives.neighbours import NeighbourGraph
 
-STRATEGIES = ("probe", "neighbours", "clusters", "all_classes")
+_ON_THE_GRAPH = ("neighbours", "clusters", "all_classes")
+STRATEGIES = ("probe", "centres", *_ON_THE_GRAPH)
 """From the most cautious to the boldest."""
 
 
@@ -35,6 +36,9 @@ class Tuning:
     least_distance: float = 0.05
     """Under this the target is the source's own domain, and its labelled images know best."""
     fewest_per_class: float = 4
+    """With fewer, most of an image's neighbours are of other classes."""
+    fewest_classes: int = 10
+    """With fewer, the domains' common shift cannot be told from each class's own."""
     fewest_images: int = 150
     agreement_tolerance: float = 0.025
     share_tolerance: float = 0.14
@@ -110,8 +114,8 @@ class Labeller:
         self.source, self.features, self.tuning = source, features, tuning
         self.fixed = torch.nonzero(known >= 0)[:, 0]
         self.truth = F.one_hot(known[self.fixed], source.classes).to(features.dtype)
-        classes_in_use = float(torch.special.entr(_shares(self._probe())).sum().exp())
-        self.per_class = len(features) / classes_in_use
+        self.classes_in_use = float(torch.special.entr(_shares(self._probe())).sum().exp())
+        self.per_class = len(features) / self.classes_in_use
 
     @functools.cached_property
     def graph(self) -> NeighbourGraph:
@@ -123,15 +127,18 @@ class Labeller:
         if strategy != "auto":
             return Labelling(ways[strategy](), strategy, {})
         tuning, evidence = self.tuning, {"distance": self.distance(), "images_per_class": self.per_class}
-        if evidence["distance"] < tuning.least_distance or self.per_class < tuning.fewest_per_class:
+        if evidence["distance"] < tuning.least_distance:
             return Labelling(self._probe(), "probe", evidence)
+        if self.per_class < tuning.fewest_per_class:
+            chosen = "centres" if self.classes_in_use >= tuning.fewest_classes else "probe"
+            return Labelling(ways[chosen](), chosen, evidence)
 
-        results = {name: way() for name, way in ways.items()}
+        results = {name: ways[name]() for name in ("probe", *_ON_THE_GRAPH)}
         agreement = {name: self.graph.agreement(result.argmax(1)) for name, result in results.items()}
         share_gap = float((_shares(results["all_classes"]) - 1 / self.source.classes).abs().sum() / 2)
         # Forcing a class on a target that lacks it cuts through that target's clusters, so neighbours agree less.
         enough = max(agreement.values()) - tuning.agreement_tolerance
-        supported = [name for name in STRATEGIES[1:] if agreement[name] >= enough]
+        supported = [name for name in _ON_THE_GRAPH if agreement[name] >= enough]
         if share_gap > tuning.share_tolerance:  # the target resists even shares
             supported = [name for name in supported if name != "all_classes"] or ["clusters"]
         if len(self.features) < tuning.fewest_images:  # unchecked by shares, a few mistakes take over a class
@@ -148,6 +155,9 @@ class Labeller:
 
     def _probe(self) -> Tensor:
         return self._clamped(self.source.logits(self.features).softmax(1))
+
+    def _centres(self) -> Tensor:
+        return self._clamped(self._moved_logits(_sharpened(self._probe())).softmax(1))
 
     def _neighbours(self) -> Tensor:
         return self._spread(self._probe())
@@ -168,10 +178,11 @@ class Labeller:
         centred = self.features - self.features.mean(0) + source.means.mean(0)
         probabilities = self._spread(evened(2 * source.logits(centred), evenness))
         for _ in range(self.tuning.rounds):
-            members = _sharpened(probabilities)
-            logits = source.logits(self.features - self._shift(members)) + self._closeness(members)
-            probabilities = self._spread(evened(logits, evenness))
+            probabilities = self._spread(evened(self._moved_logits(_sharpened(probabilities)), evenness))
         return probabilities
+
+    def _moved_logits(self, members: Tensor) -> Tensor:
+        return self.source.logits(self.features - self._shift(members)) + self._closeness(members)
 
     def distance(self) -> float:
         """How far the classes have moved, squared, in units of their own spread, less what sampling alone gives."""

@@ -1,0 +1,6 @@
+# The first stage at full size, for GPUs. NOT YET RUN: the length is a starting point.
+extends: adapt
+backbone: facebook/dinov2-large
+steps: 4000
+batch_size: 512
+eval_every: 2000
