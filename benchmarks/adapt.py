@@ -53,7 +53,7 @@ STUDIES: dict[str, dict[str, Settings]] = {
     "safety": {f"{task}, {name}": PAIRS[task] | more for name, more in CONDITIONS.items() for task in PAIRS}
     | {f"{name} to itself": pair(name, name) for name in ("office31/amazon", "pacs/sketch")},
     "ablation": {
-        f"{task}, {key} {value}": PAIRS[task] | {f"adapt.{key}": value}
+        f"{task}, {key} {value}": PAIRS[task] | {f"adapt.{key}": value, "data.development": 400}  # unseen images
         for key, value in (("lambda_contrast", 0), ("lambda_contrast", 0.1), ("lambda_swap", 0))
         for task in ("webcam to amazon", "photo to cartoon")
     },

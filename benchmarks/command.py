@@ -69,6 +69,7 @@ def engines_rows(folder: Path, rehearse: bool) -> list[dict[str, Any]]:
     def row(name: str) -> dict[str, Any]:
         launcher, own = runs[name]
         metrics = launch(launcher, settings | own, folder / name)
+        print(name, metrics.get("graph", ""), metrics["target"]["accuracy"], flush=True)  # in case another run fails
         facts = {key: metrics.get(key, "") for key in ("engine", "graph", "precision", "kernels", "steps")}
         return {"run": name, **facts, "target_accuracy": metrics["target"]["accuracy"]}
 

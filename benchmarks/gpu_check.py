@@ -38,6 +38,9 @@ def run_stage(arguments: list[str], log: Path, limit: float | None) -> str:
     try:
         return f"failed with status {status}" if (status := job.wait(limit)) else "passed"
     except subprocess.TimeoutExpired:
+        job.send_signal(signal.SIGINT)  # pytest then prints the failures so far
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            job.wait(3)
         return "ran out of time"
     finally:
         with contextlib.suppress(ProcessLookupError):  # whatever it started would disturb the next stage's times

@@ -55,11 +55,10 @@ def use_up(batches: Iterator[Any], device: torch.device) -> None:
         next(batches)
 
 
-def time_ours(loop: Loop) -> dict[str, Any]:
+def time_ours(loop: Loop, batches: Iterator[Any]) -> dict[str, Any]:
     """The real loop, and the same steps on one batch that is already on the device."""
     stepper, feed, device = loop.stepper, loop.feed, loop.stepper.device
-    batches = feed.batches(0)
-    feed.batches = lambda start_step: batches  # type: ignore[method-assign]
+    feed.batches = lambda start_step: (batch for batch in batches)  # type: ignore[method-assign]
     with contextlib.closing(loop.steps()) as steps, contextlib.closing(stepper):
         seconds(lambda: next(steps), device, 6 + 24 * (loop.config.method == "rce" and device.type == "cuda"))
         use_up(batches, device)
@@ -98,9 +97,8 @@ def measure(name: str, case: Case, device: torch.device, compiles: bool, meeting
     with tempfile.TemporaryDirectory() as folder:
         try:
             settings = case_settings(case, Path(folder), device)
-            warming = make_trainer(
-                case.recipe, settings | {"compile": compiles, "loader": "workers", "workers": 0}, device
-            )
+            warming = make_trainer(case.recipe, settings | {"compile": compiles}, device)
+            batches = warming.batches  # all modes share one loader, which is slow to start
             for _ in range(12 if name == "rce" and captures else 1):  # cuDNN tunes itself for each size of the bank
                 warming.step()
             del warming
@@ -111,12 +109,14 @@ def measure(name: str, case: Case, device: torch.device, compiles: bool, meeting
             row: dict[str, Any] = {}
             for mode, flags in modes.items():
                 loop = make_loop(case.recipe, settings | flags | {"run_dir": Path(folder, mode)}, device)
-                row |= {f"{mode}_{key}": value for key, value in time_ours(loop).items()}
+                row |= {f"{mode}_{key}": value for key, value in time_ours(loop, batches).items()}
                 if mode != "eager":
                     row[f"{mode}_floor_ms"] = time_floor(case, loop)
                 config, facts = loop.config, {"precision": loop.stepper.precision, "loader": loop.feed.loader}
+                print(name, row, flush=True)  # these survive a stage that runs out of time
                 del loop
                 _free_memory()
+            batches.close()  # type: ignore[attr-defined]
             if config.method in IMPLEMENTATIONS:
                 plain = IMPLEMENTATIONS[config.method](config, device)
                 plain.step()

@@ -50,7 +50,8 @@ def endless(images: Any, batch_size: int, device: torch.device) -> Iterator[Any]
     pinned = device.type == "cuda"
     workers = default_workers(device) // 2 if pinned else 0
     sampler = torch.utils.data.RandomSampler(images, num_samples=10**9)
-    return iter(DataLoader(images, batch_size, sampler=sampler, num_workers=workers, pin_memory=pinned))
+    forked: dict[str, Any] = {"num_workers": workers, "multiprocessing_context": "fork"} if workers else {}
+    return iter(DataLoader(images, batch_size, sampler=sampler, pin_memory=pinned, **forked))
 
 
 def new_backbone(config: Config) -> Any:

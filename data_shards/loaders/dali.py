@@ -1,5 +1,6 @@
 """The DALI loader: decoding and cropping in one graph, on a GPU or on the CPU."""
 
+from collections import deque
 from collections.abc import Generator
 from contextlib import ExitStack, closing
 from multiprocessing import resource_tracker
@@ -30,8 +31,10 @@ def load_views(
     if schedule.length is not None:  # starting processes would take longer than many an evaluation
         readers = 0
     pipelines: dict[str, Pipeline] = {}
+    in_use: deque[tuple[torch.cuda.Event, dict[str, Tensor]]] = deque()
     with ExitStack() as stack:
         stack.callback(pipelines.clear)  # DALI has no close: a pipeline stops when its last reference goes
+        stack.callback(lambda: in_use and in_use[-1][0].synchronize())
         for name, stream in schedule.streams.items():
             if stream.views:
                 pipelines[name] = _start(Feed(schedule, name), device, readers, stack)
@@ -47,6 +50,10 @@ def load_views(
                 crops = {key: torch.from_dlpack(out.as_tensor()) for key, out in zip(plan.views, outputs, strict=True)}
                 views = {key: render(crops[key], view, device, dtype=dtype) for key, view in plan.views.items()}
                 step[name] = plan, views
+                if device.type == "cuda":  # DALI reuses the crops' memory once they are dropped, read or not
+                    while in_use and in_use[0][0].query():
+                        in_use.popleft()
+                    in_use.append((torch.cuda.current_stream(device).record_event(), crops))
             yield step
 
 

@@ -18,7 +18,7 @@ from trainer.objectives.neighbours import NeighbourGraph
 CLASSES, WIDTH = 12, 48
 
 
-def domains(counts, shift=1.0, seed=0):
+def domains(counts, shift=1.0, seed=0, device="cpu"):
     """A source with 40 rows a class, and a target whose classes have moved together and each by itself."""
     torch.manual_seed(seed)
     centres, own = torch.randn(2, CLASSES, WIDTH)
@@ -26,12 +26,12 @@ def domains(counts, shift=1.0, seed=0):
     moved = centres + shift * (1.5 * torch.randn(WIDTH) + own - 0.3 * centres)
     rows = [means[of] + torch.randn(len(of), WIDTH) for means, of in zip((centres, moved), labels, strict=True)]
     source, target = ((part - rows[0].mean(0)) / rows[0].var(0).sum().sqrt() for part in rows)
-    return Source(source, labels[0], CLASSES, Tuning()), target, labels[1]
+    return Source(source.to(device), labels[0].to(device), CLASSES, Tuning()), target.to(device), labels[1]
 
 
 def label(source, target, strategy="auto", known=None):
     known = torch.full([len(target)], -1) if known is None else known
-    return Labeller(source, target, known, Tuning()).label(strategy)
+    return Labeller(source, target, known.to(target.device), Tuning()).label(strategy)
 
 
 def right(result, truth):
@@ -107,6 +107,13 @@ def test_few_images_of_many_classes_move_only_the_centres():
     source, target, truth = domains([3] * CLASSES, shift=0.8)
     result = label(source, target)
     assert result.strategy == "centres" and right(result, truth) > right(label(source, target, "probe"), truth)
+
+
+@pytest.mark.gpu
+def test_a_gpu_labels_as_the_cpu_does():
+    on_cpu, on_gpu = (label(*domains([40] * CLASSES, device=device)[:2]) for device in ("cpu", "cuda"))
+    assert on_gpu.strategy == on_cpu.strategy
+    torch.testing.assert_close(on_gpu.probabilities.cpu(), on_cpu.probabilities, atol=0.01, rtol=0)
 
 
 def test_known_labels_are_kept():

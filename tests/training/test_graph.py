@@ -19,7 +19,7 @@ STATIC = {
     "concept_uda": {"concept_uda.randint": 0.3},
     "rce": {"method": "rce", "data.shots": 2, "optim.name": "sgd"},
     "unified": {"method": "unified", "unified.wait": 0, "unified.start": 0, "unified.ramp": 1, "unified.sureness": 0},
-    "adapt": {"method": "adapt", "data.shots": 2, "adapt.lambda_contrast": 0.1},
+    "adapt": {"method": "adapt", "data.shots": 2, "adapt.lambda_contrast": 0.1, "adapt.strategy": "probe"},
 }
 
 
