@@ -113,7 +113,7 @@ def test_a_step_under_ddp_is_captured(task, tmp_path, compiled):
     settings = STATIC["unified"] | {"steps": 150, "graph": True, "compile": compiled, "batch_size": 16}
     launcher = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=gpu"]
     env = {name: value for name, value in environment().items() if name != "CUDA_VISIBLE_DEVICES"}
-    command = [*launcher, REPOSITORY / "trainer/main.py", *flags(task, tmp_path, settings)]
+    command = [*launcher, REPOSITORY / "tests/distributed/always_ddp.py", *flags(task, tmp_path, settings)]
     result = subprocess.run(command, env=env, capture_output=True, text=True, timeout=300)
     assert result.returncode == 0, result.stderr[-3000:]
     metrics = metrics_of(tmp_path)
