@@ -18,10 +18,10 @@ from trainer.objectives.neighbours import NeighbourGraph
 CLASSES, WIDTH = 12, 48
 
 
-def domains(counts, shift=1.0, seed=0, device="cpu"):
+def domains(counts, shift=1.0, seed=0, device="cpu", apart=1.0):
     """A source with 40 rows a class, and a target whose classes have moved together and each by itself."""
     torch.manual_seed(seed)
-    centres, own = torch.randn(2, CLASSES, WIDTH)
+    centres, own = apart * torch.randn(2, CLASSES, WIDTH)
     labels = torch.arange(CLASSES).repeat(40), torch.arange(CLASSES).repeat_interleave(torch.tensor(counts))
     moved = centres + shift * (1.5 * torch.randn(WIDTH) + own - 0.3 * centres)
     rows = [means[of] + torch.randn(len(of), WIDTH) for means, of in zip((centres, moved), labels, strict=True)]
@@ -107,6 +107,14 @@ def test_few_images_of_many_classes_move_only_the_centres():
     source, target, truth = domains([3] * CLASSES, shift=0.8)
     result = label(source, target)
     assert result.strategy == "centres" and right(result, truth) > right(label(source, target, "probe"), truth)
+
+
+@pytest.mark.parametrize(("counts", "even"), [([40] * CLASSES, True), ([80, 0] * (CLASSES // 2), False)])
+def test_classes_that_neighbours_cannot_tell_apart_do_without_the_graph(counts, even):
+    source, target, truth = domains(counts, shift=0.3, apart=0.35)
+    result = label(source, target)
+    assert result.strategy in (["even_centres"] if even else ["centres", "probe"])
+    assert right(result, truth) >= right(label(source, target, "probe"), truth)
 
 
 @pytest.mark.gpu

@@ -28,7 +28,8 @@ _log = logging.getLogger(__name__)
 _DROPOUT_MASKS = 1024
 _SAID = {
     "probe": "as a linear probe does, since nothing bolder is supported",
-    "centres": "by a linear probe and its own class centres, since it has few images a class",
+    "centres": "by a linear probe and its own class centres, since its neighbour graph would mislead",
+    "even_centres": "by a linear probe and its own class centres; it seems to hold every class",
     "neighbours": "by a linear probe and each image's neighbours",
     "clusters": "by its own clusters, without assuming that it holds every class",
     "all_classes": "by its own clusters; it seems to hold every class",
@@ -36,7 +37,7 @@ _SAID = {
 
 
 class Settings(Section):
-    strategy: Literal["auto", "probe", "centres", "neighbours", "clusters", "all_classes"] = "auto"
+    strategy: Literal["auto", "probe", "centres", "even_centres", "neighbours", "clusters", "all_classes"] = "auto"
     """How boldly the target is labelled; auto takes the boldest way that the target's neighbour graph supports."""
     discovered: NonNegativeInt | None = None
     """Concepts to discover beside the labelled ones; by default as many as it takes to tell the classes apart."""

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import torch
@@ -12,7 +12,7 @@ from torch import Tensor
 from trainer.objectives.neighbours import NeighbourGraph
 
 _ON_THE_GRAPH = ("neighbours", "clusters", "all_classes")
-STRATEGIES = ("probe", "centres", *_ON_THE_GRAPH)
+STRATEGIES = ("probe", "centres", "even_centres", *_ON_THE_GRAPH)
 """From the most cautious to the boldest."""
 
 
@@ -42,6 +42,12 @@ class Tuning:
     fewest_images: int = 150
     agreement_tolerance: float = 0.025
     share_tolerance: float = 0.14
+    least_source_agreement: float = 0.75
+    """Under this even the source's neighbours are often of other classes, as among species, and the graph misleads."""
+    fine_prior: float = 20.0
+    fine_shrinkage: float = 0.4
+    fine_share_tolerance: float = 0.2
+    """These three are for such fine classes."""
 
 
 class Source:
@@ -53,6 +59,8 @@ class Source:
         residuals = features - self.means[labels]
         self.scatter = residuals.T @ residuals
         self.weight, self.bias = fit_probe(features, labels, classes, tuning.probe_c)
+        count = int(max(1, min(tuning.neighbours, len(features) / classes / 2)))
+        self.agreement = NeighbourGraph(features, count).agreement(labels)
 
     def logits(self, features: Tensor) -> Tensor:
         return torch.addmm(self.bias, features, self.weight)
@@ -127,15 +135,20 @@ class Labeller:
         if strategy != "auto":
             return Labelling(ways[strategy](), strategy, {})
         tuning, evidence = self.tuning, {"distance": self.distance(), "images_per_class": self.per_class}
+        evidence["source_agreement"] = self.source.agreement
         if evidence["distance"] < tuning.least_distance:
             return Labelling(self._probe(), "probe", evidence)
-        if self.per_class < tuning.fewest_per_class:
+        is_sparse = self.per_class < tuning.fewest_per_class
+        if is_sparse or self.source.agreement < tuning.least_source_agreement:
+            evidence["share_gap"] = _share_gap(self._probe())
             chosen = "centres" if self.classes_in_use >= tuning.fewest_classes else "probe"
+            if not is_sparse and evidence["share_gap"] <= tuning.fine_share_tolerance:
+                chosen = "even_centres"
             return Labelling(ways[chosen](), chosen, evidence)
 
         results = {name: ways[name]() for name in ("probe", *_ON_THE_GRAPH)}
         agreement = {name: self.graph.agreement(result.argmax(1)) for name, result in results.items()}
-        share_gap = float((_shares(results["all_classes"]) - 1 / self.source.classes).abs().sum() / 2)
+        share_gap = _share_gap(results["all_classes"])
         # Forcing a class on a target that lacks it cuts through that target's clusters, so neighbours agree less.
         enough = max(agreement.values()) - tuning.agreement_tolerance
         supported = [name for name in _ON_THE_GRAPH if agreement[name] >= enough]
@@ -157,7 +170,11 @@ class Labeller:
         return self._clamped(self.source.logits(self.features).softmax(1))
 
     def _centres(self) -> Tensor:
-        return self._clamped(self._moved_logits(_sharpened(self._probe())).softmax(1))
+        return self._clamped(self._moved_logits(_sharpened(self._probe()), self.tuning).softmax(1))
+
+    def _even_centres(self) -> Tensor:
+        tuning = replace(self.tuning, source_prior=self.tuning.fine_prior, shrinkage=self.tuning.fine_shrinkage)
+        return self._clamped(evened(self._moved_logits(_sharpened(self._probe()), tuning), tuning.evenness))
 
     def _neighbours(self) -> Tensor:
         return self._spread(self._probe())
@@ -168,7 +185,7 @@ class Labeller:
         for _ in range(self.tuning.rounds):
             members = _sharpened(probabilities)
             crowd = (members.mean(0) * self.source.classes + 0.1).log() * self.tuning.crowding
-            logits = self.source.logits(self.features) + self._closeness(members) + crowd
+            logits = self.source.logits(self.features) + self._closeness(members, self.tuning) + crowd
             probabilities = self._spread(logits.softmax(1))
         return probabilities
 
@@ -178,11 +195,11 @@ class Labeller:
         centred = self.features - self.features.mean(0) + source.means.mean(0)
         probabilities = self._spread(evened(2 * source.logits(centred), evenness))
         for _ in range(self.tuning.rounds):
-            probabilities = self._spread(evened(self._moved_logits(_sharpened(probabilities)), evenness))
+            probabilities = self._spread(evened(self._moved_logits(_sharpened(probabilities), self.tuning), evenness))
         return probabilities
 
-    def _moved_logits(self, members: Tensor) -> Tensor:
-        return self.source.logits(self.features - self._shift(members)) + self._closeness(members)
+    def _moved_logits(self, members: Tensor, tuning: Tuning) -> Tensor:
+        return self.source.logits(self.features - self._shift(members)) + self._closeness(members, tuning)
 
     def distance(self) -> float:
         """How far the classes have moved, squared, in units of their own spread, less what sampling alone gives."""
@@ -197,22 +214,27 @@ class Labeller:
         """How far target rows lie from their classes' source means, whatever the class shares are."""
         return (self.features.sum(0) - members.sum(0) @ self.source.means) / (len(members) + 10)
 
-    def _closeness(self, members: Tensor) -> Tensor:
+    def _closeness(self, members: Tensor, tuning: Tuning) -> Tensor:
         """Logits from each row's Mahalanobis distance to each class's centre in the target."""
-        source, features, prior = self.source, self.features, self.tuning.source_prior
+        source, features, prior = self.source, self.features, tuning.source_prior
         counts, sums = members.sum(0), members.T @ features
         centres = (sums + prior * (source.means + self._shift(members))) / (counts + prior)[:, None]
         across = sums.T @ centres
         scatter = features.T @ features - across - across.T + centres.T @ (centres * counts[:, None])
-        turn = whitener(source.scatter + scatter, self.tuning.shrinkage)
+        turn = whitener(source.scatter + scatter, tuning.shrinkage)
         # The factor leaves a row out of its own class's centre, so that a mistake cannot confirm itself.
         without_itself = (counts + prior) / (counts + prior - members)
         distances = (torch.cdist(features @ turn, centres @ turn) * without_itself).square_()
-        return distances * (-self.tuning.sharpness / distances.amin(1).mean().clamp(min=1e-12))
+        return distances * (-tuning.sharpness / distances.amin(1).mean().clamp(min=1e-12))
 
 
 def _shares(probabilities: Tensor) -> Tensor:
     return probabilities.argmax(1).bincount(minlength=probabilities.shape[1]) / len(probabilities)
+
+
+def _share_gap(probabilities: Tensor) -> float:
+    """The share of the rows that would have to change class for all classes to be equally large."""
+    return float((_shares(probabilities) - 1 / probabilities.shape[1]).abs().sum() / 2)
 
 
 def _sharpened(probabilities: Tensor) -> Tensor:
