@@ -12,6 +12,7 @@ from pathlib import Path
 import numpy as np
 from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
+from data_shards.deep_images import UnreadableLayoutError, reduce_depth, tiff_layout
 from data_shards.errors import DataError
 
 MAX_PIXELS = 64_000_000
@@ -27,6 +28,7 @@ IMAGE_SUFFIXES = tuple(
     for suffix in "jpg jpeg jpe jfif png webp bmp gif tif tiff ppm pgm pbm avif heic heif".split()  # noqa: SIM905
 )
 _JPEG_MARKER = re.compile(rb"\xff[^\x00\xd0-\xd7\xff]")
+_HOW_TO_SAVE = "save it as a PNG, or as a grey or an 8-bit TIFF"
 _PNG_BIT_DEPTH_AT = 24
 _PNG_END = b"\0\0\0\0IEND\xaeB`\x82"
 _LITTER = {"__macosx", "__pycache__", "@eadir", "$recycle.bin", "system volume information", "thumbs.db", "desktop.ini"}
@@ -44,6 +46,8 @@ class StoredImage:
     extension: str
     width: int
     height: int
+    rescaled: bool = False
+    """Whether the values had a range of their own, or were inverted, on their way to 8 bits."""
 
 
 def is_litter(name: str) -> bool:
@@ -102,7 +106,10 @@ def load_image(path: Path | str) -> Image.Image:
 
 def upright_rgb(image: Image.Image) -> Image.Image:
     """An image that is already open, by the same rules as `load_image`."""
-    return _opaque_8_bit(ImageOps.exif_transpose(image) or image).convert("RGB")
+    try:
+        return _upright_8_bit(image)[0].convert("RGB")
+    except UnreadableLayoutError as error:
+        raise DataError(f"The image is a TIFF of {error}, which cannot be read; {_HOW_TO_SAVE}.") from None
 
 
 def read_file(path: Path | str) -> bytes:
@@ -131,9 +138,9 @@ def check_file_size(size: int) -> None:
 def to_stored(image: bytes | np.ndarray, max_side: int | None) -> StoredImage:
     """Decodes an image in full, and keeps its bytes if they need no change."""
     if isinstance(image, np.ndarray):
-        pixels, source_format, plain = Image.fromarray(image), "PNG", False
+        pixels, source_format, plain, rescaled = Image.fromarray(image), "PNG", False, False
     else:
-        pixels, source_format, plain = _decode(image)
+        pixels, source_format, plain, rescaled = _decode(image)
     if max_side and max(pixels.size) > max_side:
         pixels.thumbnail((max_side, max_side), Image.Resampling.LANCZOS)
     elif plain and isinstance(image, bytes):
@@ -144,7 +151,7 @@ def to_stored(image: bytes | np.ndarray, max_side: int | None) -> StoredImage:
         pixels.save(file, "JPEG", quality=JPEG_QUALITY, subsampling=0)
         return StoredImage(file.getvalue(), "jpg", *pixels.size)
     pixels.save(file, "PNG", compress_level=3)
-    return StoredImage(file.getvalue(), "png", *pixels.size)
+    return StoredImage(file.getvalue(), "png", *pixels.size, rescaled)
 
 
 def decode_stored(data: bytes) -> Image.Image:
@@ -154,26 +161,28 @@ def decode_stored(data: bytes) -> Image.Image:
     return image if image.mode == "RGB" else image.convert("RGB")
 
 
-def _decode(data: bytes) -> tuple[Image.Image, str, bool]:
-    """Returns the pixels as RGB or grey, the file's format, and whether the file holds exactly those pixels."""
+def _decode(data: bytes) -> tuple[Image.Image, str, bool, bool]:
+    """Returns the pixels, the file's format, whether the file holds exactly those, and whether they were rescaled."""
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # damaged EXIF is harmless, and the pixel limit is checked below
             image = Image.open(io.BytesIO(data), formats=_known_formats())
             if image.width * image.height > MAX_PIXELS:
                 raise Image.DecompressionBombError
-            image.load()
-            turned = image.getexif().get(ExifTags.Base.Orientation, 1) in range(2, 9)
-            pixels = _opaque_8_bit(ImageOps.exif_transpose(image) if turned else image)
+            pixels, rescaled = _upright_8_bit(image)
     except Image.DecompressionBombError:
         raise BrokenImageError(f"more pixels than the limit of {MAX_PIXELS:,}") from None
+    except UnreadableLayoutError as error:
+        raise BrokenImageError(f"a TIFF of {error}, which cannot be read; {_HOW_TO_SAVE}") from None
     except UnidentifiedImageError:
+        if layout := tiff_layout(data):
+            raise BrokenImageError(f"a TIFF of {layout}, which cannot be read; {_HOW_TO_SAVE}") from None
         if data[4:8] == b"ftyp":
             raise BrokenImageError("a HEIC photo or a video; export it as JPEG") from None
         raise BrokenImageError(f"not an image in a known format ({', '.join(_FORMATS)})") from None
     except Exception as error:  # Pillow's decoders raise errors of many types on damaged files
         raise BrokenImageError(f"damaged ({error})") from None
-    return pixels, image.format or "", pixels is image and _every_decoder_reads(image, data)
+    return pixels, image.format or "", pixels is image and _every_decoder_reads(image, data), rescaled
 
 
 def _every_decoder_reads(image: Image.Image, data: bytes) -> bool:
@@ -207,14 +216,16 @@ def _known_formats() -> list[str]:
     return [name for name in _FORMATS if name in Image.OPEN]
 
 
-def _opaque_8_bit(image: Image.Image) -> Image.Image:
-    if image.mode.startswith("I") or image.mode == "F":
-        # Pillow's own conversion clips at 255, which turns a 16-bit scan white.
-        values = np.nan_to_num(np.asarray(image, dtype=np.float32))
-        white = 1 if image.mode == "F" else 65535
-        if values.min() < 0 or values.max() > white:
-            raise ValueError(f"pixel values outside 0 to {white}")
-        return Image.fromarray(np.rint(values * (255 / white)).astype(np.uint8))
+def _upright_8_bit(image: Image.Image) -> tuple[Image.Image, bool]:
+    """Opaque RGB or grey, which is `image` itself if that needs no change; and whether it was rescaled."""
+    if reduced := reduce_depth(image):
+        return _opaque(reduced[0]), reduced[1]
+    image.load()
+    turned = image.getexif().get(ExifTags.Base.Orientation, 1) in range(2, 9)
+    return _opaque(ImageOps.exif_transpose(image) if turned else image), False
+
+
+def _opaque(image: Image.Image) -> Image.Image:
     if image.has_transparency_data:
         return Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA")).convert("RGB")
     return image if image.mode in ("RGB", "L") else image.convert("RGB")

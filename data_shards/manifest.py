@@ -4,7 +4,10 @@ import json
 import os
 import re
 import weakref
-from collections.abc import Mapping
+import zlib
+from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import asdict, dataclass
 from functools import lru_cache
 from pathlib import Path
@@ -14,17 +17,20 @@ import numpy as np
 import safetensors
 import safetensors.numpy
 
-from data_shards.errors import DataError
-from data_shards.storage import checksum, written_atomically
+from data_shards.errors import DamagedSetError, DataError, some_of
+from data_shards.storage import cache_folder, checksum, written_atomically
 
 FORMAT = "conceptshift-shards"
-VERSION = 1
+VERSION = 2
+"""Version 1 has no checksum for each image, and took the range of every 16-bit image to be 0 to 65,535."""
 MANIFEST_FILE = "manifest.json"
 SAMPLES_FILE = "samples.safetensors"
 REJECTED_FILE = "rejected.txt"
+DAMAGE_MARK = ".damaged"
+"""Left in a folder of the cache by a reader that met damage, so that the next start mends it."""
 COLUMNS = ("label", "concepts", "content_id", "offset", "length", "size", "name_length")
 _OPEN_SHARDS = 128
-_MEND = "Copy or pack the set again."
+_CHECKING_THREADS = 4
 
 
 @dataclass(frozen=True)
@@ -54,10 +60,11 @@ class Manifest:
     """A digest of the images, labels and options, by which `pack` knows that its work is done."""
     samples_sha256: str
     shards: list[Shard]
+    version: int = VERSION
 
     def write(self, folder: Path) -> None:
         with written_atomically(folder / MANIFEST_FILE) as file:
-            file.write(json.dumps({"format": FORMAT, "version": VERSION, **asdict(self)}, indent=1).encode())
+            file.write(json.dumps({"format": FORMAT, "version": self.version, **asdict(self)}, indent=1).encode())
 
     @staticmethod
     def read(folder: Path) -> "Manifest":
@@ -68,15 +75,15 @@ class Manifest:
         try:
             fields = json.loads(path.read_bytes())
             del fields["format"]
-            if (version := fields.pop("version")) != VERSION:
-                raise DataError(f"{path} has format version {version}; this release reads {VERSION}. Upgrade it.")
+            if (version := fields["version"]) not in range(1, VERSION + 1):
+                raise DataError(f"{path} has format version {version}; this release reads up to {VERSION}. Upgrade it.")
             manifest = Manifest(**{**fields, "shards": [Shard(**shard) for shard in fields["shards"]]})
             if outside := [shard.file for shard in manifest.shards if not re.fullmatch(r"shard-\d+\.tar", shard.file)]:
-                raise DataError(f"{path} names {outside[0]!r}, which is not a shard of its own folder. {_MEND}")
+                raise _damage(path.parent, f"{path} names {outside[0]!r}, which is not a shard of its own folder")
         except DataError:
             raise
         except (OSError, ValueError, KeyError, TypeError) as error:
-            raise DataError(f"{path} is not a readable manifest ({error}). {_MEND}") from None
+            raise _damage(path.parent, f"{path} is not a readable manifest ({error})") from None
         return manifest
 
 
@@ -95,6 +102,50 @@ def write_arrays(path: Path, arrays: Mapping[str, np.ndarray], metadata: dict[st
         file.write(safetensors.numpy.save({k: np.ascontiguousarray(v) for k, v in arrays.items()}, metadata))
 
 
+def read_columns(folder: Path, manifest: Manifest) -> dict[str, np.ndarray]:
+    """The index of every sample, if it matches its checksum and the manifest."""
+    path = folder / SAMPLES_FILE
+    if not _matches(path, manifest.samples_sha256):
+        raise _damage(folder, f"{path} is missing or does not match its checksum")
+    with suppress(safetensors.SafetensorError, KeyError, TypeError, ValueError, IndexError):
+        columns = safetensors.numpy.load_file(path)
+        counts = {len(columns[name]) for name in (COLUMNS if manifest.version == 1 else (*COLUMNS, "crc32"))}
+        counts |= {sum(shard.count for shard in manifest.shards), manifest.count}
+        widths = {columns["concepts"].shape[1], len(manifest.concept_names), len(manifest.concept_groups)}
+        if len(counts) == len(widths) == 1 and columns["label"].max() < len(manifest.class_names):
+            return columns
+    raise _damage(folder, f"{folder / MANIFEST_FILE} does not agree with {SAMPLES_FILE}")
+
+
+def damaged_files(folder: Path, shards: Sequence[Shard], indexes: bool = True) -> list[str]:
+    """The names of the tars, and of their indexes, that are missing or differ from what was packed."""
+    expected = {folder / shard.file: shard.sha256 for shard in shards}
+    if indexes:
+        expected |= {(folder / shard.file).with_suffix(".idx"): shard.index_sha256 for shard in shards}
+    with ThreadPoolExecutor(_CHECKING_THREADS) as pool:
+        matches = pool.map(_matches, expected, expected.values())
+        return sorted(path.name for path, is_sound in zip(expected, matches, strict=True) if not is_sound)
+
+
+def _matches(path: Path, sha256: str) -> bool:
+    try:
+        return checksum(path) == sha256
+    except PermissionError:
+        raise DataError(f"Cannot read {path}: permission denied. Ask its owner to allow reading.") from None
+    except OSError:
+        return False
+
+
+def _damage(folder: Path, problem: str) -> DamagedSetError:
+    if _is_cached(folder):
+        return DamagedSetError(f"{problem}. Run the command again, which mends the cache.")
+    return DamagedSetError(f"{problem}. Copy the set again, or repeat its pack command, which mends it.")
+
+
+def _is_cached(folder: Path) -> bool:
+    return folder.absolute().parent in [cache_folder().absolute() / kind for kind in ("packed", "downloads")]
+
+
 class _OpenFile:
     """A descriptor that closes when its last reader lets go. Positioned reads are safe across threads and forks."""
 
@@ -104,8 +155,9 @@ class _OpenFile:
 
 
 @lru_cache(maxsize=_OPEN_SHARDS)
-def _open_shard(folder: Path, shard: Shard) -> _OpenFile:
-    return _OpenFile(folder / shard.file)
+def _open_shard(folder: Path, file: str, inode: int) -> _OpenFile:
+    """`inode` tells a mended shard from the damaged one that may still be open."""
+    return _OpenFile(folder / file)
 
 
 class PackedSet:
@@ -114,18 +166,11 @@ class PackedSet:
     def __init__(self, folder: Path) -> None:
         self.folder = folder.absolute()
         self.manifest = Manifest.read(folder)
-        for shard in self.manifest.shards:
-            self._check_length(shard)
-        path = folder / SAMPLES_FILE
-        if not path.is_file() or checksum(path) != self.manifest.samples_sha256:
-            raise DataError(f"{path} is missing or does not match its checksum. {_MEND}")
-        try:
-            self.columns = safetensors.numpy.load_file(path)
-            self._name_ends = np.cumsum(self.columns["name_length"])
-            self._shard_ends = np.cumsum([shard.count for shard in self.manifest.shards])
-            self._check_agreement()
-        except (safetensors.SafetensorError, KeyError, TypeError, ValueError, IndexError):
-            raise DataError(f"{folder / MANIFEST_FILE} does not agree with {SAMPLES_FILE}. {_MEND}") from None
+        self.states = {shard.file: self._state(shard) for shard in self.manifest.shards}
+        self.columns = read_columns(folder, self.manifest)
+        self.has_image_checksums = "crc32" in self.columns
+        self._name_ends = np.cumsum(self.columns["name_length"])
+        self._shard_ends = np.cumsum([shard.count for shard in self.manifest.shards])
 
     def __reduce__(self) -> tuple[Any, ...]:
         return PackedSet, (self.folder,)
@@ -141,42 +186,39 @@ class PackedSet:
         return self.manifest.shards[self._shard_ends.searchsorted(row, side="right")]
 
     def read(self, row: int) -> bytes:
+        """An image's bytes. Every loader reads through this, so none can train on a damaged image."""
         shard, length = self.shard_of(row), int(self.columns["length"][row])
         try:
-            file = _open_shard(self.folder, shard)
+            file = _open_shard(self.folder, shard.file, self.states[shard.file].st_ino)
             data = os.pread(file.descriptor, length, int(self.columns["offset"][row]))
         except OSError as error:
             raise self.damaged(row, str(error.strerror)) from None
         if len(data) != length:
             raise self.damaged(row, "the shard is cut short")
+        if self.has_image_checksums and zlib.crc32(data) != self.columns["crc32"][row]:
+            raise self.damaged(row, "it does not match its checksum")
         return data
 
     def damaged(self, row: int, cause: str) -> DataError:
         """The error for a sample that has gone bad since it was packed."""
-        return DataError(f"{self.folder / self.shard_of(row).file}: cannot read {self.name(row)!r}: {cause}. {_MEND}")
+        return self._found(f"{self.folder / self.shard_of(row).file}: cannot read {self.name(row)!r}: {cause}")
 
-    def verify(self) -> None:
-        """Reads every shard and index, and names all that differ from what was packed."""
-        changed = []
-        for shard in self.manifest.shards:
-            tar = self.folder / shard.file
-            for path, expected in ((tar, shard.sha256), (tar.with_suffix(".idx"), shard.index_sha256)):
-                if not path.is_file() or checksum(path) != expected:
-                    changed.append(path.name)
-        if changed:
-            raise DataError(f"{self.folder}: missing or not matching their checksums: {', '.join(changed)}. {_MEND}")
+    def verify(self, shards: Sequence[Shard] | None = None, indexes: bool = True) -> None:
+        """Reads these shards, by default all, and names those that differ from what was packed."""
+        if changed := damaged_files(self.folder, self.manifest.shards if shards is None else shards, indexes):
+            raise self._found(f"{self.folder}: missing or not matching their checksums: {some_of(changed, 50)}")
 
-    def _check_length(self, shard: Shard) -> None:
+    def _found(self, problem: str) -> DamagedSetError:
+        if _is_cached(self.folder):
+            with suppress(OSError):
+                (self.folder / DAMAGE_MARK).touch()
+        return _damage(self.folder, problem)
+
+    def _state(self, shard: Shard) -> os.stat_result:
         path = self.folder / shard.file
         if not path.is_file():
-            raise DataError(f"{path} is missing. {_MEND}")
-        if (size := path.stat().st_size) != shard.bytes:
-            state = "truncated" if size < shard.bytes else "changed"
-            raise DataError(f"{path} is {state}: it has {size:,} bytes and should have {shard.bytes:,}. {_MEND}")
-
-    def _check_agreement(self) -> None:
-        manifest = self.manifest
-        counts = {len(self.columns[column]) for column in COLUMNS} | {self._shard_ends[-1], manifest.count}
-        widths = {self.columns["concepts"].shape[1], len(manifest.concept_names), len(manifest.concept_groups)}
-        if len(counts) > 1 or len(widths) > 1 or self.columns["label"].max() >= len(manifest.class_names):
-            raise ValueError
+            raise _damage(self.folder, f"{path} is missing")
+        if (size := (state := path.stat()).st_size) != shard.bytes:
+            fate = "truncated" if size < shard.bytes else "changed"
+            raise _damage(self.folder, f"{path} is {fate}: it has {size:,} bytes and should have {shard.bytes:,}")
+        return state

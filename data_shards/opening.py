@@ -9,9 +9,10 @@ from dataclasses import replace
 from functools import cache
 from pathlib import Path
 
+from data_shards.damage import is_sound, open_checked
 from data_shards.errors import HOW_TO_SKIP, DataError, log
 from data_shards.image_set import ImageSet
-from data_shards.manifest import REJECTED_FILE, VERSION, Manifest, PackedSet, is_packed
+from data_shards.manifest import REJECTED_FILE, VERSION, Manifest, PackedSet
 from data_shards.sources.concept_table import ConceptTable, read_concept_table
 from data_shards.sources.listing import Listing, Source
 from data_shards.sources.resolve import resolve
@@ -39,10 +40,12 @@ def open_images(
         if table and len(sources) == 1:
             table.join(listing.full_names(), listing.labels, listing.class_names, quiet=True)
 
-    folders = [
-        source.packed() if source.packed else _cached(source, skip_broken, check_before_packing) for source in sources
-    ]
-    images = ImageSet.joined([ImageSet.of(PackedSet(folder)) for folder in folders])
+    def opened(source: Source) -> PackedSet:
+        if source.packed:
+            return open_checked(source.packed())
+        return PackedSet(_cached(source, skip_broken, check_before_packing))
+
+    images = ImageSet.joined([ImageSet.of(opened(source)) for source in sources])
     for note in images.notes:
         log.warning("%s", note)
     return _with_table(images, table) if table else images
@@ -59,7 +62,7 @@ def pack(
     shard_size: int = 2000,
     workers: int | None = None,
 ) -> ImageSet:
-    """Packs one or several sources into the folder `out`. Run again after an interruption, it resumes."""
+    """Packs one or several sources into the folder `out`. Run again, it resumes or mends."""
     from data_shards.packing import PackOptions, check_destination, write_pack  # webdataset imports torch
 
     sources, out = _resolve_all(spec, root), Path(out)
@@ -69,7 +72,7 @@ def pack(
     if table:
         listing = replace(listing, concepts=table.join(listing.full_names(), listing.labels, listing.class_names))
     write_pack(listing, out, PackOptions(max_side, skip_broken, shard_size, workers))
-    return ImageSet.of(PackedSet(out))
+    return ImageSet.of(open_checked(out))
 
 
 def _resolve_all(spec: Specs, root: Path | None) -> list[Source]:
@@ -80,20 +83,20 @@ def _resolve_all(spec: Specs, root: Path | None) -> list[Source]:
 
 
 def _cached(source: Source, skip_broken: bool, check: Callable[[Listing], None]) -> Path:
-    """The source's shards in the cache. The folder's name changes whenever the source does."""
+    """The source's shards in the cache. The folder's name changes whenever the source or the format does."""
     read = cache(source.read)
     state = _file_states(source.files()) if source.files else _listing_state(read())
     key = hashlib.sha256(json.dumps([VERSION, source.identity, state]).encode()).hexdigest()[:20]
     label = re.sub(r"[^A-Za-z0-9]+", "-", source.identity)[-40:].strip("-")
     folder = cache_folder() / "packed" / f"{label}-{key}"
-    if not is_packed(folder):
+    if not is_sound(folder):
         with locked(folder.with_name(folder.name + ".lock")):
-            if not is_packed(folder):
+            if not is_sound(folder):
                 from data_shards.packing import PackOptions, write_pack  # webdataset imports torch
 
                 check(read())
                 log.info("Packing %s images of %s into %s", f"{len(read().names):,}", read().origin, folder)
-                write_pack(read(), folder, PackOptions(skip_broken=skip_broken))
+                write_pack(read(), folder, PackOptions(skip_broken=skip_broken, overwrite=True))
                 return folder
     if skipped := Manifest.read(folder).skipped:
         problem = f"{skipped:,} images are missing or broken; all are listed in {folder / REJECTED_FILE}."

@@ -6,18 +6,28 @@ import re
 import shutil
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 from tqdm import tqdm
 
+from data_shards.atomic_files import PARTIAL_NAME
 from data_shards.errors import HOW_TO_SKIP, DataError, log, plain, some_of
 from data_shards.image_files import BrokenImageError, is_litter
-from data_shards.manifest import REJECTED_FILE, SAMPLES_FILE, Manifest, is_packed, write_arrays
+from data_shards.manifest import (
+    DAMAGE_MARK,
+    MANIFEST_FILE,
+    REJECTED_FILE,
+    SAMPLES_FILE,
+    Manifest,
+    is_packed,
+    write_arrays,
+)
+from data_shards.mending import check_same_set, sound_shards
 from data_shards.processes import map_in_order, usable_cores
-from data_shards.shard_writer import Receipt, ShardPlan, write_shard
+from data_shards.shard_writer import RESCALED_MARK, Receipt, ShardPlan, write_shard
 from data_shards.sources.listing import Listing, load, request_from_disk
 from data_shards.storage import RECEIPTS_FOLDER, checksum, locked, unwritable, written_atomically
 
@@ -37,13 +47,16 @@ class PackOptions:
     skip_broken: bool = False
     shard_size: int = 2000
     workers: int | None = None
+    overwrite: bool = False
+    """Whatever the folder holds may go, as in the cache."""
 
 
 def write_pack(listing: Listing, folder: Path, options: PackOptions) -> None:
-    """Packs into a new folder, or finishes what an earlier call began there."""
+    """Packs into a new folder, finishes what an earlier call began there, or mends what it wrote."""
     if not listing.names:
         raise DataError(f"{listing.origin} has no images. Check the path and the part after its colon.")
-    check_destination(folder)
+    if not options.overwrite:
+        check_destination(folder)
     with locked(folder / _LOCK):
         try:
             _write(listing, folder, options)
@@ -55,9 +68,11 @@ def check_destination(folder: Path) -> None:
     """Refuses a folder with files that `pack` did not write, so that none can be overwritten."""
     if folder.exists() and not folder.is_dir():
         raise DataError(f"{folder} is a file. Give a new or empty folder for the shards.")
-    if folder.is_dir() and not is_packed(folder) and not (folder / RECEIPTS_FOLDER).is_dir():  # noqa: SIM102
-        if others := sorted(path.name for path in folder.iterdir() if not is_litter(path.name)):
-            raise DataError(f"{folder} already holds {some_of(others, 3)}. Give a new or empty folder for the shards.")
+    # Listed first, since another node's packer may begin at any moment.
+    others = sorted(path.name for path in folder.iterdir() if not is_litter(path.name)) if folder.is_dir() else []
+    has_lost_manifest = SAMPLES_FILE in others and all(map(_OWN_FILE.fullmatch, others))
+    if others and not (has_lost_manifest or (folder / RECEIPTS_FOLDER).is_dir() or is_packed(folder)):
+        raise DataError(f"{folder} already holds {some_of(others, 3)}. Give a new or empty folder for the shards.")
 
 
 def _write(listing: Listing, folder: Path, options: PackOptions) -> None:
@@ -65,13 +80,41 @@ def _write(listing: Listing, folder: Path, options: PackOptions) -> None:
     plans = list(_plan_shards(listing, content_ids, lengths, options))
     facts = [listing.class_names, listing.concepts.names, listing.concepts.groups, [plan.digest() for plan in plans]]
     digest = hashlib.sha256(json.dumps(facts).encode()).hexdigest()
-    if is_packed(folder):
-        if Manifest.read(folder).plan != digest:
-            raise DataError(f"{folder} already holds another packed set. Delete it, or give a new folder.")
-        return
 
-    (folder / RECEIPTS_FOLDER).mkdir(exist_ok=True)
-    receipts = _write_shards(plans, folder, options)
+    def check_folder() -> None:
+        if not options.overwrite:
+            check_same_set(folder, digest, content_ids)
+
+    check_folder()
+    kept, is_whole = sound_shards(folder, digest, plans)
+    if not is_whole:
+        if is_packed(folder):
+            log.warning(
+                "%s is damaged or in an older format; writing %d of its shards again", folder, len(plans) - len(kept)
+            )
+        try:
+            (folder / RECEIPTS_FOLDER).mkdir(exist_ok=True)
+            receipts = _write_shards(plans, kept, folder, options)
+            check_folder()
+            _finish(listing, plans, receipts, problems, digest, folder, options)
+        except OSError:
+            # Where locks are local to a node, another's packer may have finished first and cleared our files away.
+            check_folder()
+            if not sound_shards(folder, digest, plans)[1]:
+                raise
+    _clear_away(folder)
+
+
+def _finish(
+    listing: Listing,
+    plans: Sequence[ShardPlan],
+    receipts: Sequence[Receipt],
+    problems: dict[int, str],
+    digest: str,
+    folder: Path,
+    options: PackOptions,
+) -> None:
+    """Writes the index of the samples and, last of all, the manifest."""
     for plan, receipt in zip(plans, receipts, strict=True):
         problems |= {int(plan.rows[place]): cause for place, cause in receipt.broken.items()}
     if problems:
@@ -79,27 +122,42 @@ def _write(listing: Listing, folder: Path, options: PackOptions) -> None:
 
     written = [(plan, receipt) for plan, receipt in zip(plans, receipts, strict=True) if receipt.shard.count]
     shards = [receipt.shard for _, receipt in written]
-    keep = {Path(shard.file).stem for shard in shards} | ({Path(REJECTED_FILE).stem} if problems else set())
+    keep = {Path(name).stem for name in (MANIFEST_FILE, SAMPLES_FILE, *(shard.file for shard in shards))}
+    keep |= {Path(REJECTED_FILE).stem} if problems else set()
     for path in folder.iterdir():  # left by an attempt on an earlier state of the source
         if _OWN_FILE.fullmatch(path.name) and path.stem not in keep:
-            path.unlink()
+            path.unlink(missing_ok=True)
     columns = _sample_columns(listing, written)
     write_arrays(folder / SAMPLES_FILE, columns)
     if np.median(columns["size"].min(axis=1)) > _LARGE_SIDE:
         log.warning("The images of %s are large and slow to decode; pack --max-side 512 shrinks them", listing.origin)
+    notes = list(listing.notes)
+    if rescaled := sum(int(receipt.samples[:, 6].sum()) for receipt in receipts):
+        notes.append(
+            f"{rescaled:,} images of {listing.origin} are not 8-bit, and each was scaled by its own values. "
+            "If brightness must compare between images, save them with 8 bits."
+        )
     Manifest(
         count=sum(shard.count for shard in shards),
         class_names=list(listing.class_names),
         concept_names=list(listing.concepts.names),
         concept_groups=list(listing.concepts.groups),
         origin=listing.origin,
-        notes=list(listing.notes),
+        notes=notes,
         skipped=len(problems),
         plan=digest,
         samples_sha256=checksum(folder / SAMPLES_FILE),
         shards=shards,
     ).write(folder)
-    shutil.rmtree(folder / RECEIPTS_FOLDER)
+
+
+def _clear_away(folder: Path) -> None:
+    """Once the set is whole, no packer's unfinished files are of any use."""
+    shutil.rmtree(folder / RECEIPTS_FOLDER, ignore_errors=True)
+    for path in folder.iterdir():
+        if path.name == DAMAGE_MARK or PARTIAL_NAME.fullmatch(path.name):
+            with suppress(OSError):
+                path.unlink()
 
 
 def _worker_count(options: PackOptions, tasks: int) -> int:
@@ -157,12 +215,14 @@ def _plan_shards(
         start, number = start + len(rows), number + 1
 
 
-def _write_shards(plans: Sequence[ShardPlan], folder: Path, options: PackOptions) -> list[Receipt]:
+def _write_shards(
+    plans: Sequence[ShardPlan], kept: dict[int, Receipt], folder: Path, options: PackOptions
+) -> list[Receipt]:
     def write(number: int) -> Receipt:
-        return write_shard(plans[number], folder, folder / RECEIPTS_FOLDER)
+        return kept.get(number) or write_shard(plans[number], folder, folder / RECEIPTS_FOLDER)
 
     receipts = []
-    results = map_in_order(write, range(len(plans)), _worker_count(options, len(plans)))
+    results = map_in_order(write, range(len(plans)), _worker_count(options, len(plans) - len(kept)))
     with closing(results), _progress("Packing", sum(len(plan.rows) for plan in plans)) as progress:
         for receipt in results:
             receipts.append(receipt)
@@ -193,13 +253,15 @@ def _sample_columns(listing: Listing, written: Sequence[tuple[ShardPlan, Receipt
     samples = np.concatenate([receipt.samples for _, receipt in written])
     rows = np.concatenate([plan.rows[receipt.samples[:, 0]] for plan, receipt in written])
     names = [listing.names[row].encode() for row in rows.tolist()]
+    content_ids = np.concatenate([plan.content_ids[receipt.samples[:, 0]] for plan, receipt in written])
     return {
         "label": listing.labels[rows].astype(np.int64),
         "concepts": listing.concepts.values[rows].astype(np.int8),
-        "content_id": np.concatenate([plan.content_ids[receipt.samples[:, 0]] for plan, receipt in written]),
+        "content_id": np.where(samples[:, 6], content_ids ^ RESCALED_MARK, content_ids),
         "offset": samples[:, 1],
         "length": samples[:, 2].astype(np.int32),
-        "size": samples[:, 3:].astype(np.int32),
+        "size": samples[:, 3:5].astype(np.int32),
+        "crc32": samples[:, 5].astype(np.uint32),
         "name_length": np.array([len(name) for name in names], np.int32),
         "names": np.frombuffer(b"".join(names), np.uint8),
     }

@@ -14,9 +14,8 @@ import traceback
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from multiprocessing.connection import Connection
-from multiprocessing.context import ForkProcess
 from typing import Any, TypeVar
 
 Result = TypeVar("Result")
@@ -31,19 +30,26 @@ def usable_cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
+def has_joined_ranks() -> bool:
+    """Whether torch.distributed has started. A fork would then copy NCCL's locks and registered memory."""
+    distributed = sys.modules.get("torch.distributed")
+    return distributed is not None and distributed.is_available() and distributed.is_initialized()
+
+
 def map_in_order(
     function: Callable[[int], Result], tasks: Iterable[int], workers: int, prepare: Callable[[], None] | None = None
 ) -> Generator[Result, None, None]:
     """Yields `function(task)` in order, with at most `TASKS_AHEAD` tasks a worker begun and not yet yielded.
 
     Workers are forked, so `function` may be any closure; `prepare` runs once in each. With no workers, the
-    work is done in this process. Closing the generator ends the workers at once.
+    work is done in this process. Closing the generator ends the workers at once. Where this process must not
+    fork, the workers are threads; `fork_server` has processes for that case.
     """
     if workers == 0:
         yield from map(function, tasks)
-    elif sys.platform == "linux":
+    elif sys.platform == "linux" and not has_joined_ranks():  # macOS's system libraries do not survive a fork
         yield from _map_in_processes(function, iter(tasks), workers, prepare)
-    else:  # macOS's system libraries do not survive a fork
+    else:
         yield from map_in_threads(function, iter(tasks), workers)
 
 
@@ -85,13 +91,11 @@ def map_in_threads(
         pool.shutdown(cancel_futures=True)
 
 
-class _Worker(ForkProcess):
-    def __init__(self, function: Callable[[int], Any], prepare: Callable[[], None] | None) -> None:
-        self.pipe, far_end = multiprocessing.Pipe()
-        super().__init__(target=_serve, args=(function, prepare, far_end, os.getpid()), daemon=True)
-        with job_signals_held():
-            self.start()
-        far_end.close()
+class Worker:
+    """This end of the pipe to a process that runs `serve_tasks`."""
+
+    def __init__(self, pipe: Connection) -> None:
+        self.pipe = pipe
 
     def submit(self, task: int) -> None:
         try:
@@ -109,48 +113,75 @@ class _Worker(ForkProcess):
         return result
 
     def _death(self) -> RuntimeError:
-        self.join()
-        return RuntimeError(f"A data worker died with status {self.exitcode}. If memory ran out, use fewer workers.")
+        return RuntimeError(f"A data worker died{self._status()}. If memory ran out, use fewer workers.")
+
+    def _status(self) -> str:
+        return ""
+
+
+class _ForkedWorker(Worker):
+    def __init__(self, function: Callable[[int], Any], prepare: Callable[[], None] | None) -> None:
+        pipe, far_end = multiprocessing.Pipe()
+        super().__init__(pipe)
+        arguments = (function, prepare, far_end, os.getpid())
+        self.process = multiprocessing.get_context("fork").Process(target=serve_tasks, args=arguments, daemon=True)
+        with job_signals_held():
+            self.process.start()
+        far_end.close()
+
+    def _status(self) -> str:
+        self.process.join()
+        return f" with status {self.process.exitcode}"
 
 
 def _map_in_processes(
     function: Callable[[int], Result], tasks: Iterator[int], count: int, prepare: Callable[[], None] | None
 ) -> Generator[Result, None, None]:
-    workers: list[_Worker] = []
-    busy: deque[_Worker] = deque()
+    workers: list[_ForkedWorker] = []
+
+    def started() -> Iterator[Worker]:
+        for _ in range(count):
+            workers.append(_ForkedWorker(function, prepare))
+            yield workers[-1]
+
     try:
-        for number, task in enumerate(itertools.islice(tasks, TASKS_AHEAD * count)):
-            if number < count:
-                workers.append(_Worker(function, prepare))
-            busy.append(workers[number % count])
-            busy[-1].submit(task)
-        while busy:
-            worker = busy.popleft()
-            result = worker.result()
-            for task in itertools.islice(tasks, 1):
-                worker.submit(task)
-                busy.append(worker)
-            yield result
+        yield from map_over_workers(started(), tasks, count)
     finally:
         for worker in workers:
-            worker.kill()
+            worker.process.kill()
         for worker in workers:
-            worker.join()
+            worker.process.join()
             worker.pipe.close()
 
 
-def _serve(function: Callable[[int], Any], prepare: Callable[[], None] | None, pipe: Connection, parent: int) -> None:
+def map_over_workers(workers: Iterable[Worker], tasks: Iterator[int], count: int) -> Iterator[Any]:
+    """Deals the tasks to `count` workers in turn, and yields the results in order."""
+    busy: deque[Worker] = deque()
+    for task, worker in zip(itertools.islice(tasks, TASKS_AHEAD * count), itertools.cycle(workers)):
+        worker.submit(task)
+        busy.append(worker)
+    while busy:
+        worker = busy.popleft()
+        result = worker.result()
+        for task in itertools.islice(tasks, 1):
+            worker.submit(task)
+            busy.append(worker)
+        yield result
+
+
+def serve_tasks(
+    function: Callable[[int], Any], prepare: Callable[[], None] | None, pipe: Connection, parent: int
+) -> None:
+    """A worker's life: it answers tasks until its pipe closes or `parent` dies."""
     gc.freeze()  # collecting the parent's garbage here would run its finalisers, CUDA's among them
     obey_only(parent)
     if prepare:
         prepare()
-    while True:
-        try:
+    with suppress(EOFError, OSError):
+        while True:
             task = pipe.recv()
-        except (EOFError, OSError):
-            return
-        try:
-            pipe.send((function(task), None))
-        except Exception as error:
-            error.add_note(f"In a data worker:\n{traceback.format_exc()}")
-            pipe.send((None, error))
+            try:
+                pipe.send((function(task), None))
+            except Exception as error:
+                error.add_note(f"In a data worker:\n{traceback.format_exc()}")
+                pipe.send((None, error))

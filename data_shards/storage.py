@@ -1,19 +1,26 @@
-"""The cache folder, locks and atomic writes."""
+"""The cache folder, locks and checksums."""
 
+import errno
 import hashlib
 import os
+import threading
+import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import BinaryIO
 
-from filelock import FileLock, Timeout
+from filelock import BaseFileLock, FileLock, Timeout
 
+from data_shards.atomic_files import PARTIAL_SUFFIX as PARTIAL_SUFFIX
+from data_shards.atomic_files import written_atomically as written_atomically
 from data_shards.errors import DataError, log
 
-PARTIAL_SUFFIX = ".partial"
 RECEIPTS_FOLDER = ".receipts"
 """Marks a folder that `pack` has begun and not finished."""
+LOCK_TIMEOUT_SECONDS = 30.0
+"""How long a lock's holder may give no sign of life. One that lives may hold it for any time."""
+_SIGNS_IN_A_TIMEOUT = 10
+_NO_LOCKS = (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP)
 
 
 def cache_folder() -> Path:
@@ -25,41 +32,62 @@ def cache_folder() -> Path:
 
 @contextmanager
 def locked(lock_file: Path) -> Iterator[None]:
-    """Lets one process in at a time. The system frees the lock when its holder dies."""
-    lock = FileLock(lock_file)
+    """Spares processes doing the same work at once.
+
+    The work must be right without it: a cluster's locks may be local to each node, or absent.
+    """
+    lock, done = FileLock(lock_file), threading.Event()
     try:
         lock_file.parent.mkdir(parents=True, exist_ok=True)
-        try:
-            lock.acquire(timeout=0)
-        except Timeout:
-            log.info("Waiting for another process that is writing in %s", lock_file.parent)
-            lock.acquire()
-    except OSError as error:
-        raise unwritable(lock_file.parent, error) from None
+        _acquire(lock, lock_file)
+    except (OSError, NotImplementedError) as error:
+        if isinstance(error, OSError) and error.errno not in _NO_LOCKS:
+            raise unwritable(lock_file, error) from None
+        log.info("The file system cannot lock %s, so other processes may repeat this work", lock_file)
+
+    def show_life() -> None:
+        while not done.wait(LOCK_TIMEOUT_SECONDS / _SIGNS_IN_A_TIMEOUT):
+            with suppress(OSError):
+                os.utime(lock_file)
+
+    pulse = threading.Thread(target=show_life, daemon=True)
+    pulse.start()
     try:
         yield
     finally:
+        done.set()
+        pulse.join()
         lock.release()
+
+
+def _acquire(lock: BaseFileLock, lock_file: Path) -> None:
+    """Where the system has no locks the file itself is one, and it outlives a job that was killed."""
+    if _try_for(0, lock):
+        return
+    log.info("Waiting for the process that holds %s", lock_file)
+    last_sign, deadline = None, time.monotonic() + LOCK_TIMEOUT_SECONDS
+    while not _try_for(LOCK_TIMEOUT_SECONDS / _SIGNS_IN_A_TIMEOUT, lock):
+        with suppress(FileNotFoundError):
+            # Compared with its own earlier value, as the nodes' clocks may differ.
+            if (sign := lock_file.stat().st_mtime_ns) != last_sign:
+                last_sign, deadline = sign, time.monotonic() + LOCK_TIMEOUT_SECONDS
+            elif time.monotonic() > deadline:
+                log.warning("The holder of %s has been silent for %g s; taking over", lock_file, LOCK_TIMEOUT_SECONDS)
+                lock_file.unlink()
+
+
+def _try_for(seconds: float, lock: BaseFileLock) -> bool:
+    try:
+        lock.acquire(timeout=seconds)
+    except Timeout:
+        return False
+    return True
 
 
 def unwritable(path: Path, error: OSError) -> DataError:
     """The error for a place that cannot be written."""
     mend = "set CONCEPTSHIFT_DATA_CACHE to" if path.is_relative_to(cache_folder()) else "choose"
     return DataError(f"Cannot write {path}: {error.strerror}. Make room or allow writing, or {mend} another place.")
-
-
-@contextmanager
-def written_atomically(path: Path) -> Iterator[BinaryIO]:
-    """A file that gets its name only when it is whole and on disk."""
-    partial = path.with_name(path.name + PARTIAL_SUFFIX)
-    try:
-        with partial.open("wb") as file:
-            yield file
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
 
 
 def checksum(path: Path, algorithm: str = "sha256") -> str:

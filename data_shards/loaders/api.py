@@ -20,6 +20,7 @@ from data_shards.loaders.render import render
 from data_shards.loaders.schedule import BatchPlan, Schedule
 from data_shards.loaders.transfer import all_to_device, on_own_stream
 from data_shards.loaders.view_plan import plan_view
+from data_shards.loaders.workers import prepare_workers
 from data_shards.randomness import Draws
 from data_shards.view import View
 
@@ -30,6 +31,13 @@ Device = torch.device | str
 
 def choose_loader(requested: str, sets: Iterable[ImageSet], image_size: int, device: Device) -> str:
     """Checks that the requested loader can serve these sets; for `auto`, picks one and logs why."""
+    loader = _choose(requested, sets, image_size, torch.device(device))
+    if loader == "workers":
+        prepare_workers(torch.device(device))
+    return loader
+
+
+def _choose(requested: str, sets: Iterable[ImageSet], image_size: int, device: torch.device) -> str:
     sets = [images for images in sets if len(images)]
     needed = sum(memory.bytes_needed(images, image_size) for images in sets)
     if requested != "auto":
@@ -38,7 +46,7 @@ def choose_loader(requested: str, sets: Iterable[ImageSet], image_size: int, dev
             raise DataError(f"Decoded, the images need {needed / 2**30:,.0f} GiB of memory. Set loader to workers.")
         return requested
 
-    kind = torch.device(device).type
+    kind = device.type
     # Large images are cropped one by one in the training process, which only a CPU has the time for.
     are_small = all(images.sizes.max() <= memory.SMALL_SIDE for images in sets)
     if needed <= MEMORY_BUDGET and (kind == "cpu" or are_small):

@@ -2,18 +2,27 @@
 
 import mmap
 import os
-from collections.abc import Generator
-from contextlib import closing
+import sys
+from collections.abc import Callable, Generator
+from contextlib import ExitStack, closing
+from dataclasses import replace
+from functools import partial
 
 import torch
 from torch import Tensor
 
+from data_shards.fork_server import ForkServer
 from data_shards.loaders.crop import crop, pixels_of
 from data_shards.loaders.render import render
 from data_shards.loaders.schedule import BatchPlan, Schedule
-from data_shards.processes import TASKS_AHEAD, map_in_order, usable_cores
+from data_shards.processes import TASKS_AHEAD, has_joined_ranks, map_in_order, map_in_threads, usable_cores
 
 _MOST_WORKERS = 14
+_SHORT_PASS = 2000
+"""A pass over so few images is not worth waiting for the fork server to import torch."""
+_SERVER = ForkServer(preload=__name__)
+
+Filled = tuple[int, dict[str, BatchPlan]]
 
 
 def cores_per_rank() -> int:
@@ -27,6 +36,12 @@ def default_workers(device: torch.device) -> int:
     return min(_MOST_WORKERS, cores // 4 if device.type == "cpu" else max(1, cores - 2))
 
 
+def prepare_workers(device: torch.device) -> None:
+    """Starts the fork server early if it will be needed, so that the first batch need not wait for it."""
+    if device.type == "cuda" and _needs_server(device):
+        _SERVER.start()
+
+
 def load_views(
     schedule: Schedule, device: torch.device, workers: int | None, dtype: torch.dtype = torch.float32
 ) -> Generator[dict[str, tuple[BatchPlan, dict[str, Tensor]]], None, None]:
@@ -35,32 +50,69 @@ def load_views(
     if schedule.length is not None:
         workers = min(workers, schedule.length - 1)
     # One slot for every batch under way, and one for the batch being rendered.
-    slots = [_shared_crops(schedule) for _ in range(TASKS_AHEAD * workers + 1)]
-
-    def fill_slot(number: int) -> tuple[int, dict[str, BatchPlan]]:
-        plans, slot = schedule.plans(number), number % len(slots)
-        for name, plan in plans.items():
-            for i, row in enumerate(plan.rows.tolist()):
-                pixels = pixels_of(schedule.streams[name].images.image(row))[None]
-                for key, view in plan.views.items():
-                    slots[slot][name, key][i] = crop(pixels, view.boxes[i], view.view.size)[0]
-        return slot, plans
-
-    with closing(map_in_order(fill_slot, schedule.numbers(), workers, lambda: torch.set_num_threads(1))) as filled:
-        for slot, plans in filled:
+    count = TASKS_AHEAD * workers + 1
+    with ExitStack() as stack:
+        if not workers or not _needs_server(device):
+            slots = _Slots(schedule, count)
+            filled = map_in_order(slots.fill, schedule.numbers(), workers, lambda: torch.set_num_threads(1))
+        elif _is_short(schedule) and not _SERVER.is_running:
+            slots = _Slots(schedule, count)
+            filled = map_in_threads(slots.fill, iter(schedule.numbers()), workers)
+        else:
+            memory = os.memfd_create("crops")
+            stack.callback(os.close, memory)
+            slots = _Slots(schedule, count, memory)
+            set_up = partial(_set_up_in_server, _without_labels(schedule), count)
+            filled = _SERVER.map_in_order(set_up, memory, schedule.numbers(), workers)
+        for slot, plans in stack.enter_context(closing(filled)):
             step = {}
             for name, plan in plans.items():
-                crops = {key: slots[slot][name, key][: len(plan.rows)] for key in plan.views}
+                crops = {key: slots.crops[name, key][slot, : len(plan.rows)] for key in plan.views}
                 views = {key: render(crops[key], view, device, dtype=dtype) for key, view in plan.views.items()}
                 step[name] = plan, views
             yield step
 
 
-def _shared_crops(schedule: Schedule) -> dict[tuple[str, str], Tensor]:
-    """Room for one step's crops that forked workers share. It is not in /dev/shm, which containers keep tiny."""
-    crops = {}
-    for name, stream in schedule.streams.items():
-        for key, view in stream.views.items():
-            memory = mmap.mmap(-1, schedule.share(name) * view.size**2 * 3)
-            crops[name, key] = torch.frombuffer(memory, dtype=torch.uint8).view(-1, view.size, view.size, 3)
-    return crops
+class _Slots:
+    """Room for `count` steps' crops that the workers share. It is not in /dev/shm, which containers keep tiny."""
+
+    def __init__(self, schedule: Schedule, count: int, descriptor: int | None = None) -> None:
+        self._schedule, self._count = schedule, count
+        shapes = {
+            (name, key): torch.Size([count, schedule.share(name), view.size, view.size, 3])
+            for name, stream in schedule.streams.items()
+            for key, view in stream.views.items()
+        }
+        sizes = [shape.numel() for shape in shapes.values()]
+        if descriptor is not None:
+            os.ftruncate(descriptor, sum(sizes))
+        memory = torch.frombuffer(mmap.mmap(-1 if descriptor is None else descriptor, sum(sizes)), dtype=torch.uint8)
+        self.crops = {key: part.view(shapes[key]) for key, part in zip(shapes, memory.split(sizes), strict=True)}
+
+    def fill(self, number: int) -> Filled:
+        plans, slot = self._schedule.plans(number), number % self._count
+        for name, plan in plans.items():
+            for i, row in enumerate(plan.rows.tolist()):
+                pixels = pixels_of(self._schedule.streams[name].images.image(row))[None]
+                for key, view in plan.views.items():
+                    self.crops[name, key][slot, i] = crop(pixels, view.boxes[i], view.view.size)[0]
+        return slot, plans
+
+
+def _needs_server(device: torch.device) -> bool:
+    return sys.platform == "linux" and (device.type == "cuda" or has_joined_ranks())
+
+
+def _is_short(schedule: Schedule) -> bool:
+    return schedule.length is not None and schedule.length * sum(map(schedule.share, schedule.streams)) <= _SHORT_PASS
+
+
+def _without_labels(schedule: Schedule) -> Schedule:
+    """Workers need none, and a large set's concepts are slow to send."""
+    streams = {name: replace(one, images=one.images.without_labels()) for name, one in schedule.streams.items()}
+    return replace(schedule, streams=streams)
+
+
+def _set_up_in_server(schedule: Schedule, count: int, descriptor: int) -> Callable[[int], Filled]:
+    torch.set_num_threads(1)
+    return _Slots(schedule, count, descriptor).fill

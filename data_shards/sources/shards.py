@@ -18,12 +18,14 @@ from urllib.parse import urlsplit
 
 from braceexpand import braceexpand
 
+from data_shards.damage import is_sound
 from data_shards.errors import DataError, log
 from data_shards.image_files import is_image_name, is_litter
-from data_shards.manifest import MANIFEST_FILE, SAMPLES_FILE, Manifest, PackedSet, is_packed
+from data_shards.manifest import MANIFEST_FILE, PackedSet, is_packed
 from data_shards.sources.download import download, shown
 from data_shards.sources.labels import number_classes
 from data_shards.sources.listing import Concepts, Listing, Member, Source, origin_of, printable
+from data_shards.sources.remote_set import fetch_set
 from data_shards.storage import cache_folder, locked, written_atomically
 
 TAR_SUFFIXES = (".tar", ".tar.gz", ".tgz")
@@ -112,22 +114,17 @@ def _fetch_packed(url: str) -> Path:
     def fetch(name: str, into: Path, sha256: str | None = None) -> Path:
         return download(parts._replace(path=f"{base}/{name}").geturl(), into, ("sha256", sha256) if sha256 else None)
 
-    with locked(folder.with_suffix(".lock")):
-        if not is_packed(folder):
-            fetched = folder / "manifest.fetched"
-            fetched.unlink(missing_ok=True)
-            manifest = Manifest.parse(fetch(MANIFEST_FILE, fetched))
-            fetch(SAMPLES_FILE, folder / SAMPLES_FILE, manifest.samples_sha256)
-            for shard in manifest.shards:
-                index = Path(shard.file).with_suffix(".idx").name
-                fetch(shard.file, folder / shard.file, shard.sha256)
-                fetch(index, folder / index, shard.index_sha256)
-            fetched.replace(folder / MANIFEST_FILE)
+    if not is_sound(folder):
+        with locked(folder.with_suffix(".lock")):
+            if not is_sound(folder):
+                fetch_set(folder, fetch)
     return folder
 
 
 def _packed_listing(pack: PackedSet, files: Sequence[str] | None = None) -> Listing:
     manifest, columns = pack.manifest, pack.columns
+    # Or packing anew would give damaged images sound checksums.
+    pack.verify([shard for shard in manifest.shards if files is None or shard.file in files], indexes=False)
     rows = [row for row in range(len(pack)) if files is None or pack.shard_of(row).file in files]
     images = [
         Member(f"{pack.folder}/{pack.shard_of(row).file}", int(columns["offset"][row]), int(columns["length"][row]))

@@ -1,3 +1,4 @@
+import io
 import itertools
 import os
 import shutil
@@ -13,6 +14,7 @@ from pathlib import Path
 import psutil
 import pytest
 import torch
+from PIL import Image
 
 from data_shards import DataError, Stream, View, choose_loader, eval_batches, eval_pixels, open_images, train_batches
 from data_shards.loaders import api
@@ -154,13 +156,17 @@ def test_prediction_sees_the_very_pixels_of_evaluation(request, name, loader, wo
 
 
 @pytest.mark.parametrize(
-    ("loader", "workers"), [("memory", 0), ("workers", 2), pytest.param("dali", 0, marks=DALI.marks)]
+    ("loader", "workers"), [("memory", 0), ("workers", 2), *(pytest.param("dali", n, marks=DALI.marks) for n in (0, 1))]
 )
 def test_an_image_that_went_bad_is_named_with_its_shard(photos, tmp_path, loader, workers):
     images = open_images(str(shutil.copytree(photos.packs[0].folder, tmp_path / "copy")))
     shard = tmp_path / "copy/shard-00001.tar"
-    shard.write_bytes(shard.read_bytes().replace(images.read(13), bytes(len(images.read(13)))))
-    with pytest.raises(DataError, match=rf"shard-00001\.tar: cannot read '{images.name(13)}'"):
+    row = next(row for row in range(10, 20) if images.name(row).endswith("jpg"))
+    spoilt = bytearray(images.read(row))
+    spoilt[-5] ^= 1
+    Image.open(io.BytesIO(spoilt)).load()  # no decoder would notice
+    shard.write_bytes(shard.read_bytes().replace(images.read(row), spoilt))
+    with pytest.raises(DataError, match=rf"shard-00001\.tar: cannot read '{images.name(row)}': .* its checksum"):
         steps_of(images, 4, loader=loader, workers=workers)
 
 

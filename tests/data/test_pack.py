@@ -208,7 +208,7 @@ def copy(photos, tmp_path):
         ("shard-00002.tar", lambda data: data[:2048], r"shard-00002\.tar is truncated"),
         ("samples.safetensors", lambda data: data[:-1] + b"!", r"samples\.safetensors .* checksum"),
         ("manifest.json", lambda data: data[:100], r"manifest\.json is not a readable manifest"),
-        ("manifest.json", lambda data: data.replace(b'"version": 1', b'"version": 9'), "format version 9"),
+        ("manifest.json", lambda data: data.replace(b'"version": 2', b'"version": 9'), "format version 9"),
         ("manifest.json", lambda data: data.replace(b'"shard-00001', b'"../shard-00001'), "not a shard of its own"),
         ("manifest.json", lambda data: data.replace(b'"round",', b"", 1), "does not agree"),
     ],
