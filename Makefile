@@ -2,12 +2,13 @@ VENV := .venv
 BIN := $(VENV)/bin
 GPU_PYTHON := $(or $(PYTHON),$(if $(wildcard $(BIN)/pytest),$(BIN)/python,python3))
 PYTHON ?= python3
+BOUNDS_VENV ?= build/bounds
 EXTRAS := dev,deepspeed,onnx
 ifeq ($(shell uname -s),Linux)
 EXTRAS := $(EXTRAS),dali,nvcc
 endif
 
-.PHONY: demo test lint cluster-check gpu-check
+.PHONY: demo test lint cluster-check gpu-check bounds-check
 
 demo: $(VENV)/.installed
 	$(BIN)/conceptshift train
@@ -28,6 +29,13 @@ cluster-check: $(VENV)/.installed-extras
 # Installs nothing, so that it runs without a network: it uses PYTHON if given, or .venv if that has pytest.
 gpu-check:
 	PYTHONDONTWRITEBYTECODE= PYTHONPATH=.:kernels:$$PYTHONPATH $(GPU_PYTHON) -m benchmarks.gpu_check --out $(or $(OUT),runs/gpu-check)
+
+# The oldest release of every dependency that pyproject.toml allows, in a new environment. pip cannot choose those.
+bounds-check:
+	$(PYTHON) -m venv --clear $(BOUNDS_VENV)
+	$(BOUNDS_VENV)/bin/python -m pip install uv pytest hypothesis
+	$(BOUNDS_VENV)/bin/uv pip install --python $(BOUNDS_VENV) --resolution lowest-direct -e ".[$(EXTRAS:dev,%=%)]"
+	PYTHONDONTWRITEBYTECODE= $(BOUNDS_VENV)/bin/pytest -m bounds -v tests/bounds
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

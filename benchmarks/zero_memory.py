@@ -21,7 +21,12 @@ from benchmarks.workload import make_images, make_trainer
 from trainer.engine.collectives import gather_rows, rank, world_size
 from trainer.recipes import shipped_folder
 
-ENGINES = {"ddp": "multi_gpu", "zero1": "zero1", "zero2": "zero2", "zero3": "zero3"}
+ENGINES = {
+    "ddp": "multi_gpu" if torch.cuda.is_available() else "cpu",
+    "zero1": "zero1",
+    "zero2": "zero2",
+    "zero3": "zero3",
+}
 
 
 def measure(folder: Path) -> None:

@@ -1,10 +1,12 @@
 """Typed settings of a run. The text under each field is what `conceptshift train --help` shows."""
 
 import dataclasses
+import re
 import typing
+from collections.abc import Callable
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, create_model, model_validator
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, create_model, field_validator, model_validator
 from pydantic import NonNegativeFloat as NonNegativeFloat
 from pydantic import NonNegativeInt as NonNegativeInt
 from pydantic import PositiveFloat as PositiveFloat
@@ -19,6 +21,17 @@ class Section(BaseModel):
     """A group of settings."""
 
     model_config = ConfigDict(extra="forbid", allow_inf_nan=False, coerce_numbers_to_str=True, defer_build=True)
+
+    @field_validator("*", mode="wrap")
+    @classmethod
+    def _other_whole_numbers(cls, value: Any, validate: Callable[[Any], Any]) -> Any:
+        """Recipes and flags give text, and pydantic takes neither `1e4` nor `0x10` for a whole number."""
+        try:
+            return validate(value)
+        except ValidationError:
+            if isinstance(value, str) and re.fullmatch(r"0x[0-9a-fA-F]{1,16}|[0-9]+\.?[0-9]*[eE]\+?[0-9]", value):
+                return validate(int(value, 16) if "x" in value else float(value))
+            raise
 
 
 class Data(Section):
@@ -148,7 +161,7 @@ class Distributed(Section):
     timeout: PositiveInt = 300
     """Seconds a rank waits for the others in training before it ends the job."""
     startup_timeout: PositiveInt = 7200
-    """Seconds a rank waits for the others to pack data, download and build."""
+    """Seconds a rank waits for the others to pack data, download and build, and for the first to write its files."""
     offload_optimizer: bool = False
     """Keep optimiser state in host memory (ZeRO only)."""
 

@@ -1,19 +1,25 @@
 """Turns a recipe and command-line flags into checked settings."""
 
+import logging
+import os
+import reprlib
 import typing
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
-import yaml
 from pydantic import ValidationError
 
 from trainer.config import Config, Section
 from trainer.errors import InputError, nearest
 from trainer.methods import method_files, settings_class
+from trainer.recipe_text import MAX_DEPTH, RecipeReader
 
 _S = TypeVar("_S", bound=Section)
+_Layer = tuple[Path | None, dict[str, Any]]
+"""A recipe's file, or None for the flags, and its settings by dotted key."""
 _PACKAGE = Path(__file__).parent
+_log = logging.getLogger(__name__)
 
 
 def shipped_folder(installed_name: str, checkout_name: str) -> Path:
@@ -41,12 +47,50 @@ def load_config(arguments: Sequence[str]) -> Config:
         name = flags.get("method", "")
         file = RECIPES / _own_data_recipe(name, "init" in flags)
     else:
+        _check_demo_is_meant(flags)
         file, name = DEMO, "demo"
     given = {key: _flag_value(key, text) for key, text in flags.items()}
-    demo = _demo_for({"run_dir": f"runs/{name}"} | _read_recipe(file, demo=None) | given)
-    values = _read_recipe(file, demo) | given
+    demo = _demo_for({"run_dir": f"runs/{name}"} | _in_turn(_read_recipe(file, None, RecipeReader())) | given)
+    recipes = _read_recipe(file, demo, RecipeReader())
+    values = _in_turn([*recipes, (None, given)])
     values.setdefault("run_dir", f"runs/{name or values['method']}")
-    return build_config(values)
+    config = build_config(values)
+    _warn_of_other_methods([*recipes, (None, given)], config.method)
+    _warn_of_a_stale_test_set(_in_turn(recipes), given)
+    return config
+
+
+def _check_demo_is_meant(flags: Mapping[str, str]) -> None:
+    for key in ("data.target", "data.test", "data.labelled", "data.validation"):
+        if flags.get(key, "null") != "null" and not flags[key].startswith("demo:"):
+            raise InputError(
+                f"--{key} is given and --data.source is not, so this would learn from the demo's digits. "
+                "Give the labelled images with --data.source, or add --config demo if you mean those."
+            )
+    if flags.get("data.concepts", "null") != "null":
+        _log.warning("--data.concepts is given and --data.source is not, so the table is for the demo's digits.")
+
+
+def _warn_of_other_methods(layers: Sequence[_Layer], method: str) -> None:
+    """Not an error, since one command or recipe may serve several methods."""
+    others = method_files().keys() - {method}
+    for file, values in layers:
+        unused = [key for key in values if key.partition(".")[0] in others]
+        if unused and not (file and file.is_relative_to(RECIPES)):
+            names = f"{', '.join(unused)} in {file}" if file else ", ".join(f"--{key}" for key in unused)
+            meant = unused[0].partition(".")[0]
+            _log.warning("The method is %s, which ignores %s. For %s, add --method %s.", method, names, meant, meant)
+
+
+def _warn_of_a_stale_test_set(recipe: Mapping[str, Any], given: Mapping[str, Any]) -> None:
+    before, now, test = recipe.get("data.target"), given.get("data.target"), recipe.get("data.test")
+    if before and now and now != before and test and "data.test" not in given:
+        _log.warning(
+            "--data.target is %s, but the accuracy will be that of the recipe's data.test, %s. "
+            "Give --data.test too, or --data.test null.",
+            now,
+            test,
+        )
 
 
 def _own_data_recipe(method: str, has_init: bool) -> str:
@@ -63,10 +107,11 @@ def build_config(values: Mapping[str, Any]) -> Config:
     method = str(tree.get("method", Config.model_fields["method"].default))
     # Sections of other methods are checked too, then dropped, so that one recipe can serve several methods.
     sections: dict[str, Any] = {method: {}}
-    sections |= {name: tree.pop(name) or {} for name in method_files() if name in tree}
+    sections |= {name: tree.pop(name) for name in method_files() if name in tree}
+    sections = {name: {} if part is None else part for name, part in sections.items()}
     options = {name: _validate(settings_class(name), part, name) for name, part in sections.items()}
     config = _validate(Config, tree | {"options": options[method].model_dump(mode="json")})
-    config.run_dir = str(Path(config.run_dir).expanduser())
+    config.run_dir = str(_expand_home(config.run_dir))
     _check_together(config)
     return config
 
@@ -98,6 +143,10 @@ def _nest(flat: Mapping[str, Any]) -> dict[str, Any]:
     tree: dict[str, Any] = {}
     for key, value in flat.items():
         *parents, leaf = key.split(".")
+        if len(parents) >= MAX_DEPTH:
+            raise InputError(f"There is no setting {reprlib.repr(key)}: none is nested that deep.")
+        if value is None and key in method_files() and tree.get(key):
+            raise InputError(f"{key} is empty, which would undo the recipe's. Remove it, or write `{key}: {{}}`.")
         node = tree
         for parent in parents:
             if node.get(parent) is None:
@@ -127,6 +176,8 @@ def _parse_flags(arguments: Sequence[str]) -> dict[str, str]:
                 raise InputError(f"--{key} needs a value.")
             else:
                 raise _unknown_key(key)
+        if flags.get(key, value) != value:
+            _log.warning("--%s is given twice: %s replaces %s.", key, value, flags[key])
         flags[key] = value
     return flags
 
@@ -136,20 +187,21 @@ def _flag_value(key: str, text: str) -> Any:
     if text == "null":
         return None
     if text.startswith("[") and text.endswith("]"):
-        try:
-            return yaml.load(text, Loader=yaml.BaseLoader)
-        except yaml.YAMLError as error:
-            raise InputError(f"--{key}: {text} is not a list. Write it as '[first, second]'.") from error
+        return RecipeReader().flag_list(key, text)
     return text
+
+
+def _expand_home(path: str) -> Path:
+    return Path(os.path.expanduser(path))  # noqa: PTH111 (pathlib's raises for a name such as `~old`)
 
 
 def _find_recipe(name: str, beside: Path) -> Path:
     shipped = name.removeprefix("configs/").removesuffix(".yaml")
-    for file in (beside / Path(name).expanduser(), RECIPES / f"{shipped}.yaml"):
-        if file.is_file():
+    for file in (beside / _expand_home(name), RECIPES / f"{shipped}.yaml"):
+        if os.path.isfile(file):  # noqa: PTH113 (pathlib's raises for a name that is too long)
             return file.resolve() if file.resolve().is_relative_to(RECIPES) else file
     raise InputError(
-        f"{name} is neither a file nor a shipped recipe.{nearest(shipped, recipe_names())} "
+        f"{name[:300]} is neither a file nor a shipped recipe.{nearest(shipped, recipe_names())} "
         "`conceptshift recipes` lists them."
     )
 
@@ -158,31 +210,34 @@ def _demo_for(choices: Mapping[str, Any]) -> Path:
     """The demo's views and network suit `unified` alone, so other methods have their own form of it."""
     method = choices.get("method")
     if method is None:
-        begun = Path(str(choices["run_dir"]), "config.yaml").expanduser()
+        begun = _expand_home(str(choices["run_dir"])) / "config.yaml"
         resumes = begun.is_file() and b"\nmethod: concept_uda\n" in begun.read_bytes()
         method = "concept_uda" if resumes or any(key.startswith("concept_uda.") for key in choices) else "unified"
     return DEMO if method == "unified" else RECIPES / "concept_uda" / "demo.yaml"
 
 
-def _read_recipe(file: Path, demo: Path | None, children: tuple[Path, ...] = ()) -> dict[str, Any]:
-    """A recipe's flat settings, over those of the recipes that it `extends`. `demo` is read in the demo's place."""
+def _read_recipe(file: Path, demo: Path | None, reader: RecipeReader, children: tuple[Path, ...] = ()) -> list[_Layer]:
+    """The recipes that a recipe `extends`, and then itself. `demo` is read in the demo's place."""
     if file == DEMO:
         if demo is None:
-            return {}
+            return []
         file = demo
     if file.resolve() in children:
         raise InputError(f"{file} extends itself. Remove the loop from its `extends` lines.")
-    try:
-        values = yaml.safe_load(file.read_bytes()) or {}
-    except yaml.YAMLError as error:
-        raise InputError(f"{file} is not valid YAML: {' '.join(str(error).split())}") from error
-    if not isinstance(values, dict):
-        raise InputError(f"{file} must hold `key: value` lines.")
+    values = reader.settings(file)
     parents = values.pop("extends", [])
-    inherited: dict[str, Any] = {}
+    layers = []
     for parent in parents if isinstance(parents, list) else [parents]:
-        inherited |= _read_recipe(_find_recipe(str(parent), file.parent), demo, (*children, file.resolve()))
-    return inherited | flatten(values)
+        layers += _read_recipe(_find_recipe(str(parent), file.parent), demo, reader, (*children, file.resolve()))
+    return [*layers, (file, values)]
+
+
+def _in_turn(layers: Sequence[_Layer]) -> dict[str, Any]:
+    """Keys stand in the order in which they were last set, so that a later `views.target: null` wins, and no other."""
+    merged: dict[str, Any] = {}
+    for _, values in layers:
+        merged = {key: value for key, value in merged.items() if key not in values} | values
+    return merged
 
 
 def _all_fields() -> dict[str, Any]:
@@ -197,7 +252,7 @@ def _unknown_key(key: str) -> InputError:
     # A right name in the wrong group, such as `lr` for `optim.lr`, is the likeliest slip.
     moved = [name for name in known if name.rpartition(".")[2] == key.rpartition(".")[2]]
     hint = f" Did you mean {moved[0]}?" if len(moved) == 1 else nearest(key, known)
-    return InputError(f"There is no setting {key}.{hint or (f' Did you mean {moved[0]}?' if moved else '')}")
+    return InputError(f"There is no setting {key[:100]}.{hint or (f' Did you mean {moved[0]}?' if moved else '')}")
 
 
 def _validate(section: type[_S], values: Any, name: str = "") -> _S:
@@ -213,7 +268,7 @@ def _validate(section: type[_S], values: Any, name: str = "") -> _S:
         key = next((prefix for prefix in prefixes if prefix in _all_fields()), ".".join(path))
         if fault["type"] == "model_type":
             raise InputError(f"{key} is a group of settings. Set one of them, as in --{key}.NAME VALUE.") from None
-        got = "" if isinstance(fault["input"], dict) else f" (got {fault['input']!r})"
+        got = "" if isinstance(fault["input"], dict) else f" (got {reprlib.repr(fault['input'])})"
         raise InputError(f"{key}: {fault['msg'].removeprefix('Value error, ')}{got}.") from None
 
 

@@ -1,5 +1,6 @@
 """unified against literal float64 readings of its losses and running state."""
 
+import resource
 from types import SimpleNamespace
 
 import numpy as np
@@ -11,6 +12,7 @@ from hypothesis import strategies as st
 import trainer
 from tests.kernels.support import simclr_loss
 from tests.support import random_batch, run, spec, state_of
+from trainer.errors import InputError
 from trainer.methods.base import Step
 from trainer.methods.unified import Settings, Unified
 from trainer.objectives.consistency import RunningMeans, pseudo_labels
@@ -231,3 +233,14 @@ def test_a_strong_view_that_augments_nothing_is_named(task, tmp_path, caplog, mo
         },
     )
     assert "views.strong augments nothing" in caplog.text
+
+
+def test_a_head_that_cannot_fit_in_memory_is_refused_before_it_is_built():
+    limits = resource.getrlimit(resource.RLIMIT_DATA)
+    resource.setrlimit(resource.RLIMIT_DATA, (4 * 10**9, limits[1]))
+    try:
+        with pytest.raises(InputError, match=r"unified\.discovered: 5,000 concepts for 5,000 classes"):
+            Unified(spec(classes=5000, concepts=0), Settings())
+    finally:
+        resource.setrlimit(resource.RLIMIT_DATA, limits)
+    assert len(Unified(spec(classes=5000, concepts=0), Settings(discovered=16)).model.concept_names) == 16

@@ -14,13 +14,11 @@ from accelerate import Accelerator
 from accelerate.utils import InitProcessGroupKwargs
 
 from trainer.config import Config
+from trainer.engine.devices import asked, choose_device
+from trainer.engine.meeting import first_line, meeting
 from trainer.errors import InputError, TrainingError, import_extra
 
 _LAUNCHER_PRECISION = {"no": None, "bf16": "bf16", "fp16": "fp16"}
-
-
-def _asked(variable: str) -> bool:
-    return os.environ.get(variable, "").lower() in ("1", "true", "yes")
 
 
 @dataclass(frozen=True)
@@ -36,13 +34,13 @@ class Launch:
     @classmethod
     def read(cls, config: Config) -> "Launch":
         world_size = int(os.environ.get("WORLD_SIZE", 1))
-        device = _device()
+        device = choose_device()
         launch = cls(
             int(os.environ.get("RANK", 0)),
             world_size,
             device,
             _precision(config.precision, device),
-            _asked("ACCELERATE_USE_DEEPSPEED"),
+            asked("ACCELERATE_USE_DEEPSPEED"),
         )
         launch._check(config)
         return launch
@@ -54,7 +52,7 @@ class Launch:
                 f"batch_size: {config.batch_size} cannot be cut evenly among {self.world_size} ranks and "
                 f"{config.accumulate} micro-batches. Use a multiple of {parts}."
             )
-        if _asked("ACCELERATE_USE_FSDP") or _asked("ACCELERATE_USE_MEGATRON_LM"):
+        if asked("ACCELERATE_USE_FSDP") or asked("ACCELERATE_USE_MEGATRON_LM"):
             raise InputError("The launcher asks for FSDP or Megatron, which are not supported. Use launch/zero3.yaml.")
         if config.distributed.offload_optimizer and not self.deepspeed:
             raise InputError("distributed.offload_optimizer needs ZeRO. Launch with --config_file launch/zero2.yaml.")
@@ -78,18 +76,23 @@ class Launch:
             if on_cpu:
                 # An optional shared-memory op that takes minutes to compile and leaves a stale lock when killed.
                 deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
-        meeting = InitProcessGroupKwargs(
-            backend="gloo" if on_cpu else "nccl", timeout=timedelta(seconds=config.distributed.startup_timeout)
-        )
+        seconds = config.distributed.startup_timeout
+        group = InitProcessGroupKwargs(backend="gloo" if on_cpu else "nccl", timeout=timedelta(seconds=seconds))
         if self.deepspeed:
             os.environ.pop("ACCELERATE_USE_CPU", None)
-        accelerator = Accelerator(
-            # Without this flag CPU processes each run alone; with it DeepSpeed is dropped. Both happen silently.
-            cpu=on_cpu and not self.deepspeed,
-            # The engine applies autocast and loss scaling itself, in the same way under DDP and ZeRO.
-            mixed_precision="no",
-            kwargs_handlers=[meeting] if "LOCAL_RANK" in os.environ else [],
-        )
+        strangers = self.world_size > 1 and "MASTER_ADDR" in os.environ and not dist.is_initialized()
+        with meeting(self.device.type, seconds) if strangers else contextlib.nullcontext():
+            accelerator = Accelerator(
+                # Without this flag CPU processes each run alone; with it DeepSpeed is dropped. Both happen silently.
+                cpu=on_cpu and not self.deepspeed,
+                # The engine applies autocast and loss scaling itself, in the same way under DDP and ZeRO.
+                mixed_precision="no",
+                kwargs_handlers=[group] if "LOCAL_RANK" in os.environ else [],
+            )
+            self._check_started(accelerator)
+        return accelerator
+
+    def _check_started(self, accelerator: Accelerator) -> None:
         got = accelerator.num_processes, accelerator.distributed_type == "DEEPSPEED", accelerator.device.type
         if got != (self.world_size, self.deepspeed, self.device.type):
             raise InputError(
@@ -97,7 +100,6 @@ class Launch:
                 f"{' with DeepSpeed' if self.deepspeed else ''}, but Accelerate started {accelerator.num_processes} "
                 f"on {accelerator.device.type} as {accelerator.distributed_type.value}. Use a file from launch/."
             )
-        return accelerator
 
 
 def shorten_timeout(seconds: int, other_groups: Sequence[Any]) -> None:
@@ -120,35 +122,22 @@ def explaining_lost_ranks(config: Config) -> Iterator[None]:
         lost = isinstance(error, dist.DistError) or re.search(r"gloo/transport|Operation timed out", str(error))
         if not lost or isinstance(error, TrainingError):
             raise
-        cause = str(error).partition("\n")[0][:300]
+        cause = first_line(error)
         raise TrainingError(
             f"Rank {os.environ.get('RANK', 0)} lost contact with another rank, which has died or been silent for "
             f"{config.distributed.timeout} s (distributed.timeout). Its log says why; run again to resume. [{cause}]"
         ) from error
 
 
-def _device() -> torch.device:
-    if _asked("ACCELERATE_USE_CPU") or not torch.cuda.is_available():
-        return torch.device("cpu")
-    index = int(os.environ.get("LOCAL_RANK", 0))
-    if index >= torch.cuda.device_count():
-        raise InputError(
-            f"The launcher started more processes than this machine's {torch.cuda.device_count()} GPUs. "
-            "Lower --num_processes."
-        )
-    torch.cuda.set_device(index)
-    return torch.device("cuda", index)
-
-
 def _precision(setting: str, device: torch.device) -> str:
     word = os.environ.get("ACCELERATE_MIXED_PRECISION", "no").lower()
     if word not in _LAUNCHER_PRECISION:
         raise InputError(f"The launcher asks for {word}, which is not supported. Use --mixed_precision bf16.")
-    asked = _LAUNCHER_PRECISION[word]
-    if asked and setting not in ("auto", asked):
-        raise InputError(f"The launcher asks for {asked}, but precision is {setting}. Set only one of them.")
-    if asked or setting != "auto":
-        return asked or setting
+    wanted = _LAUNCHER_PRECISION[word]
+    if wanted and setting not in ("auto", wanted):
+        raise InputError(f"The launcher asks for {wanted}, but precision is {setting}. Set only one of them.")
+    if wanted or setting != "auto":
+        return wanted or setting
     if device.type == "cpu":
         return "fp32"
     return "bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp16"

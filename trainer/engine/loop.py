@@ -12,6 +12,7 @@ from trainer.config import Config
 from trainer.engine.checkpoints import Checkpoint, Checkpoints
 from trainer.engine.collectives import rank
 from trainer.engine.feed import Feed
+from trainer.engine.meeting import wait_for_first_rank
 from trainer.engine.monitor import Monitor, Throughput, memory_in_use
 from trainer.engine.optimizer import learning_rate
 from trainer.engine.profiling import tracing
@@ -61,6 +62,7 @@ class Loop:
             self._monitor = None
             if rank() == 0:
                 self._monitor = stack.enter_context(Monitor(config, self.step))
+            self._wait_for_writes()
             images = self.stepper.method.backbone_images(self.feed.batch_sizes)
             self._throughput = Throughput(self.stepper.device, images, config.steps - self.step)
             stack.callback(self.checkpoints.wait)
@@ -74,10 +76,15 @@ class Loop:
                 if stopping and not self.finished:
                     self.checkpoints.wait()
                     self._status = stop.acknowledge()
-                    return
+                    break
                 if traced:
                     traced()
                 yield
+        self._wait_for_writes()
+
+    def _wait_for_writes(self) -> None:
+        """Only the first rank writes. The others must not meanwhile enter a collective, whose time-out is short."""
+        wait_for_first_rank(self.config.distributed.startup_timeout)
 
     def _take_step(self, batches: Iterator[Batches]) -> None:
         began = time.perf_counter()
@@ -117,6 +124,7 @@ class Loop:
             if self._monitor:
                 self._monitor.log_evaluation(self.step, scores)
                 self._monitor.draw(self.step, samples, self.stepper.method.model.concept_names)
+            self._wait_for_writes()
         if saving or self.finished:
             self._save()
 
@@ -130,6 +138,7 @@ class Loop:
             values["train/learning_rate"] = learning_rate(self.config.optim, self.step - 1, self.config.steps)
             values |= memory_in_use(self.stepper.device)
             self._monitor.log_training(self.step, values, self._throughput.window())
+        self._wait_for_writes()
 
     def _save(self) -> None:
         weights, optimizer = self.stepper.weights(self.stepper.method), self.stepper.optimizer_state()
@@ -137,3 +146,4 @@ class Loop:
         if rank() == 0:
             notes = self.notes | {"evaluations": list(self.selection.history)}
             self.checkpoints.save(Checkpoint(self.step, weights, optimizer, self.selection.weights, notes))
+        self._wait_for_writes()

@@ -22,6 +22,7 @@ from trainer.engine.feed import Feed
 from trainer.engine.graph import GraphStepper
 from trainer.engine.launch import Launch, explaining_lost_ranks, shorten_timeout
 from trainer.engine.loop import Loop
+from trainer.engine.meeting import wait_for_first_rank
 from trainer.engine.results import write_results
 from trainer.engine.splits import Splits, check_paths, open_splits, resolve_auto
 from trainer.engine.starting_point import take_initial_weights, with_inherited_settings
@@ -72,6 +73,7 @@ def train(config: Config) -> Outcome:
         native = concept_kernels.backend(launch.device) == "native"
         with explaining_lost_ranks(config):
             outcome = _train(config, launch, launch.start(config), method, splits, feed, native)
+            wait_for_first_rank(config.distributed.startup_timeout)
     if dist.is_initialized() and not joined_before:
         dist.barrier()  # a rank that left early could make the launcher end the one that is still writing
         dist.destroy_process_group()

@@ -1,6 +1,7 @@
 """Takes optimiser steps in one process or under DDP. `zero.py` does the same under DeepSpeed."""
 
 import contextlib
+import warnings
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
@@ -79,7 +80,10 @@ class Stepper:
         self.accelerator.ddp_handler = DistributedDataParallelKwargs(
             broadcast_buffers=False, gradient_as_bucket_view=True
         )
-        self.wrapped = self.accelerator.prepare_model(self.gateway)
+        with warnings.catch_warnings():
+            # Its successor in torch 2.14 is unknown to Accelerate and older torch, and still copies buffers once.
+            warnings.filterwarnings("ignore", "`broadcast_buffers` is deprecated", FutureWarning)
+            self.wrapped = self.accelerator.prepare_model(self.gateway)
         self.name = "ddp" if isinstance(self.wrapped, nn.parallel.DistributedDataParallel) else "single"
         if self.name == "single" and self.accelerator.num_processes > 1:
             raise InputError("Accelerate started several ranks but did not join them in DDP. Use a file from launch/.")

@@ -18,6 +18,7 @@ from torch import Tensor, nn
 from trainer.engine.optimizer import build_optimizer
 from trainer.engine.stepper import AUTOCAST_TYPES, FIRST_LOSS_SCALE, LOSS_SCALE_INTERVAL, OptimizerState, Stepper
 from trainer.errors import InputError
+from trainer.methods.base import Average
 
 _T = TypeVar("_T")
 _log = logging.getLogger(__name__)
@@ -98,6 +99,13 @@ class ZeroStepper(Stepper):
             self.loss_scale, self.steps_at_loss_scale = self.loss_scale * 2, 0
         else:
             self.steps_at_loss_scale += 1
+
+    def _follow(self, average: Average) -> None:
+        """ZeRO 3 gathers parameters on a stream of its own, which must not read a part while this one writes it."""
+        fence = deepspeed.get_accelerator().synchronize if self.stage == 3 else lambda: None
+        fence()
+        super()._follow(average)
+        fence()
 
     def _own_part(self, parameter: Any) -> Tensor:
         if self.stage < 3:

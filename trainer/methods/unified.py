@@ -16,6 +16,7 @@ from torch import Tensor
 from data_shards import Batch, ImageSet, View
 from trainer.config import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, Section, Share
 from trainer.errors import InputError
+from trainer.memory import memory_limit
 from trainer.methods.base import Average, Batches, Losses, Method, Need, Step, StreamName
 from trainer.models.classifier import Prediction
 from trainer.models.concept_embedding import ConceptEmbeddingModel
@@ -82,6 +83,26 @@ class Settings(Section):
     """Share of the teacher that a step keeps; 0 makes it a copy of the student."""
 
 
+def _discovered(spec: ModelSpec, settings: Settings) -> int:
+    # Twice the bits that number the classes; without any labelled concept, room for one concept a class.
+    enough = 2 * math.ceil(math.log2(spec.classes)) if spec.concepts else max(16, spec.classes)
+    return max(0, enough - spec.concepts) if settings.discovered is None else settings.discovered
+
+
+def _check_memory(spec: ModelSpec, settings: Settings) -> None:
+    """With one concept a class, the head grows with the square of the classes."""
+    concepts = spec.concepts + _discovered(spec, settings)
+    weights = concepts * settings.embedding_size * (spec.classes + settings.discriminator_width)
+    # At the least, a checkpoint holds the student, the teacher and a momentum. A CPU also trains them, with gradients.
+    needed, limit = 4 * weights * (3 if torch.cuda.is_available() else 7), memory_limit()
+    if needed > limit:
+        raise InputError(
+            f"unified.discovered: {concepts:,} concepts for {spec.classes:,} classes need over {needed / 1e9:,.1f} GB "
+            f"of memory, and there are {limit / 1e9:,.1f}. Set fewer, as in --unified.discovered "
+            f"{max(16, 6 * math.ceil(math.log2(spec.classes)))}, or lower unified.embedding_size."
+        )
+
+
 class Unified(Method):
     auto_backbones = ("compact", "resnet18")
     static_step = True
@@ -89,6 +110,7 @@ class Unified(Method):
     settings: Settings
 
     def __init__(self, spec: ModelSpec, settings: Settings) -> None:
+        _check_memory(spec, settings)
         super().__init__(spec, settings)
         self.student = copy.deepcopy(self.model)
         self.model.requires_grad_(False)
@@ -101,9 +123,7 @@ class Unified(Method):
 
     @classmethod
     def build_model(cls, spec: ModelSpec, settings: Settings) -> ConceptEmbeddingModel:
-        # Twice the bits that number the classes; without any labelled concept, room for one concept a class.
-        enough = 2 * math.ceil(math.log2(spec.classes)) if spec.concepts else max(16, spec.classes)
-        discovered = max(0, enough - spec.concepts) if settings.discovered is None else settings.discovered
+        discovered = _discovered(spec, settings)
         if not spec.concepts + discovered:
             raise InputError("unified.discovered is 0 and the source has no concept labels. Raise it, or give a table.")
         return ConceptEmbeddingModel(spec, settings.embedding_size, discovered)

@@ -11,6 +11,9 @@ from trainer.errors import InputError, import_extra
 from trainer.models.backbones import Backbone, Transformers
 from trainer.models.spec import ModelSpec
 
+# OpenAI's ViT-B/32 is published only as a pickle, which transformers would have to get converted online.
+DEFAULT_CLIP = "laion/CLIP-ViT-B-32-laion2B-s34B-b79K"
+
 
 def prompts(template: str, class_names: tuple[str, ...]) -> list[str]:
     """`001.Black_footed_Albatross` is spoken as `Black footed Albatross`."""
@@ -28,8 +31,7 @@ class ZeroShotHead(nn.Module):
         super().__init__()
         if not isinstance(backbone, Transformers) or backbone.net.config.model_type != "clip_vision_model":
             raise InputError(
-                "backbone: zero-shot labels need a transformers CLIP, by name or from a folder, such as "
-                "openai/clip-vit-base-patch32."
+                f"backbone: zero-shot labels need a transformers CLIP, by name or folder, such as {DEFAULT_CLIP}."
             )
         # The last hidden state lacks CLIP's final norm.
         self.norm = (

@@ -8,7 +8,7 @@ from trainer.config import Section
 from trainer.methods.base import Method, Need, Step, StreamName, Update
 from trainer.models.backbones import build_backbone
 from trainer.models.classifier import BlackBox
-from trainer.models.clip import ZeroShotHead
+from trainer.models.clip import DEFAULT_CLIP, ZeroShotHead
 from trainer.models.spec import ModelSpec
 
 
@@ -18,7 +18,7 @@ class Settings(Section):
 
 
 class ZeroShot(Method):
-    auto_backbones = ("openai/clip-vit-base-patch32",) * 2
+    auto_backbones = (DEFAULT_CLIP,) * 2
     auto_image_size = 224
     no_zero = "trains nothing, so there is no optimiser to divide"
     model: BlackBox
