@@ -20,6 +20,10 @@ class DamagedSetError(DataError):
     """Packed shards that are no longer as they were written."""
 
 
+class WorkerDied(RuntimeError):
+    """A data worker was killed, as when memory runs out."""
+
+
 def some_of(names: Iterable[str], limit: int = 8) -> str:
     """The first few names, quoted, and how many more there are."""
     names = list(names)

@@ -18,6 +18,8 @@ from contextlib import contextmanager, suppress
 from multiprocessing.connection import Connection
 from typing import Any, TypeVar
 
+from data_shards.errors import WorkerDied
+
 Result = TypeVar("Result")
 
 JOB_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)
@@ -112,8 +114,8 @@ class Worker:
             raise error
         return result
 
-    def _death(self) -> RuntimeError:
-        return RuntimeError(f"A data worker died{self._status()}. If memory ran out, use fewer workers.")
+    def _death(self) -> WorkerDied:
+        return WorkerDied(f"A data worker died{self._status()}. If memory ran out, use fewer workers.")
 
     def _status(self) -> str:
         return ""

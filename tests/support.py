@@ -31,6 +31,8 @@ TEST_IMAGES = 22
 AWKWARD_CLASS = "=<img src=x onerror=document.title=1>"
 AWKWARD_CONCEPT = "@</script><i>$x^$ 輪"
 AWKWARD_FILE = '+"><b>&amp;'
+TINY_RUN = {"method": "rce", "rce.concepts": 3, "steps": 2, "batch_size": 4, "optim.schedule": "constant"}
+TINY_RUN |= dict.fromkeys(("data.target", "data.test", "data.concepts"), "null")
 ACCELERATE = [sys.executable, "-m", "accelerate.commands.accelerate_cli", "launch"]
 
 
@@ -72,6 +74,10 @@ def run(task, run_dir, changes=None):
 
 def metrics_of(run_dir):
     return json.loads((run_dir / "metrics.json").read_text())
+
+
+def contents(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file() and path.name != ".lock"}
 
 
 def checkpoints_of(run_dir):

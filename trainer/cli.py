@@ -8,8 +8,10 @@ from collections.abc import Sequence
 
 from data_shards import DataError
 from data_shards.commands import add_commands
+from data_shards.errors import WorkerDied
 from trainer.errors import InputError, TrainingError
 from trainer.explain.commands import add_model_commands
+from trainer.files import NO_ROOM
 
 _ADAPT_HELP = """\
 usage: conceptshift adapt SOURCE TARGET [--key.sub VALUE ...]
@@ -39,11 +41,13 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return parsed.run(parsed) or 0
     except (InputError, DataError) as error:
         return _fail(str(error), 2)
-    except TrainingError as error:
+    except (TrainingError, WorkerDied) as error:
         return _fail(str(error), 1)
     except BrokenPipeError:
         return 141
     except OSError as error:
+        if error.errno in NO_ROOM:
+            return _fail(f"{error.filename or 'Writing failed'}: {error.strerror}. Free some disk space.", 1)
         if error.filename is None:
             raise
         return _fail(f"{error.filename}: {error.strerror}.", 2)

@@ -1,24 +1,61 @@
-"""Writes that are whole or absent, whenever the process dies."""
+"""Writes that are whole or absent, whenever the process dies, and that fail with a message."""
 
 import contextlib
+import errno
+import hashlib
 import json
 import os
 import shutil
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
+
+from data_shards.storage import written_atomically
+from trainer.errors import InputError, TrainingError
+
+NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+
+
+@contextlib.contextmanager
+def explaining_failure(path: Path) -> Iterator[None]:
+    """Turns a failure to write `path` into a message."""
+    try:
+        yield
+    except BrokenPipeError:
+        raise
+    except OSError as error:
+        failure = f"{path} could not be written ({error.strerror or error})."
+        if error.errno in NO_ROOM:
+            mend = "Earlier files are unharmed: free some disk space and run the same command again."
+            raise TrainingError(f"{failure} {mend}") from error
+        raise InputError(f"{failure} Choose another place, or allow writing there.") from error
+
+
+@contextlib.contextmanager
+def written(path: Path, called: Path | None = None) -> Iterator[BinaryIO]:
+    """A file that reaches `path` whole or not at all, also beside another writer or through a link or a pipe.
+
+    `called` is its name in messages, if that is not `path`.
+    """
+    with explaining_failure(called or path):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with written_atomically(path) as stream:
+            yield stream
 
 
 @contextlib.contextmanager
 def atomic(path: Path) -> Iterator[Path]:
-    """Yield a name to write a file or a new folder under; it becomes `path` once it is on the disk."""
+    """Yield a name to write a file or a new folder under; it becomes `path` once it is on the disk.
+
+    For a path that has one writer, such as a checkpoint's folder. Files go through `written`.
+    """
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f".partial-{path.name}")
     remove(partial)
     try:
         yield partial
-        for written in [*partial.rglob("*"), partial]:
-            _flush(written)
+        for part in [*partial.rglob("*"), partial]:
+            _flush(part)
         partial.replace(path)
         _flush(path.parent)
     finally:
@@ -26,12 +63,16 @@ def atomic(path: Path) -> Iterator[Path]:
 
 
 def write_text(path: Path, text: str) -> None:
-    with atomic(path) as partial:
-        partial.write_text(text, encoding="utf-8")
+    with written(path) as stream:
+        stream.write(text.encode())
 
 
 def write_json(path: Path, value: Any) -> None:
     write_text(path, json.dumps(value, indent=2) + "\n")
+
+
+def json_digest(value: Any) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
 
 
 def remove(path: Path) -> None:

@@ -225,11 +225,20 @@ def _read_recipe(file: Path, demo: Path | None, reader: RecipeReader, children: 
     if file.resolve() in children:
         raise InputError(f"{file} extends itself. Remove the loop from its `extends` lines.")
     values = reader.settings(file)
+    if _is_in_its_run(file):  # the run may have been copied or moved since the file was written
+        named, values["run_dir"] = values.get("run_dir"), str(file.parent)
+        if demo and Path(str(named)).resolve() != file.parent.resolve():
+            _log.info("%s lies in a run folder, which takes the place of its run_dir, %s.", file, named)
     parents = values.pop("extends", [])
     layers = []
     for parent in parents if isinstance(parents, list) else [parents]:
         layers += _read_recipe(_find_recipe(str(parent), file.parent), demo, reader, (*children, file.resolve()))
     return [*layers, (file, values)]
+
+
+def _is_in_its_run(file: Path) -> bool:
+    marks = (".lock", "checkpoints/step-*/state.json", "model/model.json")
+    return file.name == "config.yaml" and any(any(file.parent.glob(mark)) for mark in marks)
 
 
 def _in_turn(layers: Sequence[_Layer]) -> dict[str, Any]:

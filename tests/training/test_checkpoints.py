@@ -10,7 +10,7 @@ import pytest
 import torch
 from filelock import FileLock
 
-from tests.support import assert_same_state, checkpoints_of, flags, metrics_of, run, state_of
+from tests.support import assert_same_state, checkpoints_of, contents, flags, metrics_of, run, state_of
 from trainer.cli import main
 from trainer.methods.concept_uda import ConceptUda
 
@@ -40,10 +40,6 @@ def at_step(monkeypatch):
         monkeypatch.setattr(ConceptUda, "forward", interrupted)
 
     return install
-
-
-def contents(folder):
-    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file() and path.name != ".lock"}
 
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT, signal.SIGUSR1])

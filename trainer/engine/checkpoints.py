@@ -1,8 +1,9 @@
 """Checkpoints: whole tensors in safetensors files, which any engine and world size can read."""
 
-import hashlib
 import json
 import logging
+import shutil
+from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,12 +13,21 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
+from data_shards.storage import checksum
+from trainer.engine.checkpoint_files import (
+    FORMAT_VERSION,
+    OPTIMIZER,
+    SELECTED,
+    STATE,
+    WEIGHTS,
+    DamagedCheckpoint,
+    checked_state,
+    checkpoints_in,
+)
 from trainer.engine.stepper import OptimizerState
 from trainer.errors import InputError, TrainingError
-from trainer.files import atomic, remove
+from trainer.files import atomic, json_digest, remove
 
-FORMAT_VERSION = 1
-_STATE = "state.json"
 _log = logging.getLogger(__name__)
 
 
@@ -30,27 +40,29 @@ class Checkpoint:
     selected_weights: dict[str, Tensor]
     """The best model so far, when a score chooses it."""
     notes: dict[str, Any]
-    """Small state as JSON: the data's fingerprints, past evaluations, the throughput."""
+    """Small state as JSON: the settings, the model's description, fingerprints, evaluations, the throughput."""
 
 
 class Checkpoints:
     """The `checkpoints/` folder of a run. Only the first rank writes; it does so while training goes on."""
 
-    def __init__(self, folder: Path, keep: int) -> None:
-        self.folder, self.keep = folder, keep
+    def __init__(self, folder: Path, keep: int, before_writing: Callable[[], None] = lambda: None) -> None:
+        self.folder, self.keep, self.before_writing = folder, keep, before_writing
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="checkpoint")
         self._writing: Future[None] | None = None
 
     def all(self) -> list[Path]:
         """Oldest first."""
-        return sorted(path for path in self.folder.glob("step-*") if path.name.removeprefix("step-").isdigit())
+        return checkpoints_in(self.folder)
 
     def newest_whole(self) -> Path | None:
         """The checkpoint to resume from. Damaged ones after it are set aside, not deleted."""
         damaged = {}
         for path in reversed(self.all()):
-            if damage := _damage(path):
-                damaged[path] = damage
+            try:
+                checked_state(path)
+            except DamagedCheckpoint as damage:
+                damaged[path] = str(damage)
                 continue
             for bad, cause in damaged.items():
                 _log.warning("%s is damaged (%s); resuming from %s.", bad, cause, path.name)
@@ -90,10 +102,11 @@ class Checkpoints:
         path = self.folder / f"step-{checkpoint.step:08d}"
         optimizer = dict(vars(checkpoint.optimizer))
         files = {
-            "weights.safetensors": checkpoint.weights,
-            "optimizer.safetensors": optimizer.pop("tensors"),
-            "selected.safetensors": checkpoint.selected_weights,
+            WEIGHTS: checkpoint.weights,
+            OPTIMIZER: optimizer.pop("tensors"),
+            SELECTED: checkpoint.selected_weights,
         }
+        self.before_writing()
         try:
             for leftover in self.folder.glob(".partial-*"):
                 remove(leftover)
@@ -107,9 +120,11 @@ class Checkpoints:
                     "step": checkpoint.step,
                     "optimizer": optimizer,
                     "notes": checkpoint.notes,
-                    "sha256": {name: _file_digest(partial / name) for name in files},
+                    "sha256": {name: checksum(partial / name) for name in files},
                 }
-                (partial / _STATE).write_text(json.dumps(state | {"own_sha256": _state_digest(state)}, indent=1))
+                (partial / STATE).write_text(json.dumps(state | {"own_sha256": json_digest(state)}, indent=1))
+                for name in files:  # safetensors makes its files private, whatever the umask says
+                    shutil.copymode(partial / STATE, partial / name)
         except (OSError, SafetensorError) as error:
             raise TrainingError(
                 f"{path} could not be written ({error}). Earlier checkpoints are unharmed: "
@@ -123,37 +138,11 @@ class Checkpoints:
 def read_checkpoint(path: Path) -> Checkpoint:
     if not path.is_dir():
         raise InputError(f"{path} is not visible to every rank. Put run_dir on a file system that all nodes share.")
-    state = json.loads((path / _STATE).read_bytes())
+    state = json.loads((path / STATE).read_bytes())
     return Checkpoint(
         state["step"],
-        load_file(path / "weights.safetensors"),
-        OptimizerState(load_file(path / "optimizer.safetensors"), **state["optimizer"]),
-        load_file(path / "selected.safetensors"),
+        load_file(path / WEIGHTS),
+        OptimizerState(load_file(path / OPTIMIZER), **state["optimizer"]),
+        load_file(path / SELECTED),
         state["notes"],
     )
-
-
-def _damage(path: Path) -> str | None:
-    try:
-        state = json.loads((path / _STATE).read_bytes())
-        if state["version"] > FORMAT_VERSION:
-            raise InputError(f"{path} has format version {state['version']}. Upgrade conceptshift to resume it.")
-        if state.pop("own_sha256") != _state_digest(state):
-            return f"{_STATE} does not match its checksum"
-        for name, digest in state["sha256"].items():
-            if _file_digest(path / name) != digest:
-                return f"{name} does not match its checksum"
-    except FileNotFoundError as error:
-        return f"{Path(error.filename).name} is missing"
-    except (json.JSONDecodeError, UnicodeDecodeError, KeyError, TypeError):
-        return f"{_STATE} cannot be read"
-    return None
-
-
-def _file_digest(file: Path) -> str:
-    with file.open("rb") as stream:
-        return hashlib.file_digest(stream, "sha256").hexdigest()
-
-
-def _state_digest(state: dict[str, Any]) -> str:
-    return hashlib.sha256(json.dumps(state, sort_keys=True).encode()).hexdigest()

@@ -13,10 +13,10 @@ import psutil
 import torch
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
-from torch.utils.tensorboard import SummaryWriter
 
 from trainer.config import Config
 from trainer.engine.board import log_concepts, log_settings
+from trainer.engine.event_file import WholeSummaryWriter
 from trainer.evaluation.outputs import Samples
 from trainer.recipes import flatten
 
@@ -83,8 +83,7 @@ class Monitor:
     """Shows a bar on a terminal and plain lines in a log file. Only the first rank has one."""
 
     def __init__(self, config: Config, start: int) -> None:
-        # purge_step hides what an earlier, interrupted run logged after the checkpoint that this one resumes from.
-        self.writer = SummaryWriter(str(Path(config.run_dir, "tensorboard")), purge_step=start + 1, flush_secs=10)
+        self.writer = WholeSummaryWriter(Path(config.run_dir, "tensorboard"), start + 1)
         log_settings(self.writer, flatten(config.as_written()))
         self._painter = ThreadPoolExecutor(1, thread_name_prefix="pictures")
         self._drawing: Future[None] | None = None

@@ -6,12 +6,29 @@ from pathlib import Path
 from typing import Any
 
 from trainer import load
+from trainer.config import Config
 from trainer.engine.collectives import rank
 from trainer.engine.loop import Loop
 from trainer.engine.splits import Splits
 from trainer.evaluation.selection import CRITERIA, choose
 from trainer.files import write_json
+from trainer.methods.base import Method
 from trainer.models.store import Description, save_model
+
+
+def describe_model(config: Config, method: Method, splits: Splits, step: int, steps: int) -> Description:
+    return Description(
+        method=config.method,
+        settings=config.options,
+        spec=dataclasses.replace(method.spec, architecture=method.model.first_backbone().architecture()),
+        view=config.views.eval,
+        step=step,
+        steps=steps,
+        fingerprints=splits.training_fingerprints(),
+        few_shot_images=splits.few_shot_ids().tolist(),
+        drop_few_shot_images=splits.drop_overlap,
+        stored_features=method.uses_stored_features,
+    )
 
 
 def write_results(loop: Loop, splits: Splits, facts: dict[str, Any]) -> dict[str, Any] | None:
@@ -23,16 +40,7 @@ def write_results(loop: Loop, splits: Splits, facts: dict[str, Any]) -> dict[str
     if rank() != 0:
         return None
     chosen = dict(selection.chosen)
-    description = Description(
-        method=config.method,
-        settings=config.options,
-        spec=dataclasses.replace(method.spec, architecture=method.model.first_backbone().architecture()),
-        view=config.views.eval,
-        step=chosen.pop("step"),
-        few_shot_images=splits.few_shot_ids().tolist(),
-        drop_few_shot_images=splits.drop_overlap,
-        stored_features=method.uses_stored_features,
-    )
+    description = describe_model(config, method, splits, chosen.pop("step"), loop.step)
     save_model(Path(config.run_dir, "model"), description, weights)
     if splits.test is not None and selection.test_name not in chosen:  # the test set came after the chosen step
         chosen[selection.test_name] = load(config.run_dir, str(loop.stepper.device)).evaluate(splits.test)

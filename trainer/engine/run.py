@@ -23,7 +23,8 @@ from trainer.engine.graph import GraphStepper
 from trainer.engine.launch import Launch, explaining_lost_ranks, shorten_timeout
 from trainer.engine.loop import Loop
 from trainer.engine.meeting import wait_for_first_rank
-from trainer.engine.results import write_results
+from trainer.engine.results import describe_model, write_results
+from trainer.engine.run_lock import RunLock
 from trainer.engine.splits import Splits, check_paths, open_splits, resolve_auto
 from trainer.engine.starting_point import take_initial_weights, with_inherited_settings
 from trainer.engine.stepper import Stepper
@@ -56,7 +57,7 @@ def train(config: Config) -> Outcome:
     config = with_inherited_settings(config)
     share_cores(config.threads, launch.device)
     joined_before = dist.is_initialized()
-    with run_folder.claim(config) if launch.rank == 0 else contextlib.nullcontext():
+    with run_folder.claim(config) if launch.rank == 0 else contextlib.nullcontext() as lock:
         # Packing, downloads and builds take file locks, so they happen once and under no collective's time-out.
         splits = open_splits(config.data, method_class(config.method).needs_concept_labels)
         config = resolve_auto(config, splits.source)
@@ -72,7 +73,7 @@ def train(config: Config) -> Outcome:
         feed = Feed(config, splits, method.streams(), launch, half_views=method.static_step)
         native = concept_kernels.backend(launch.device) == "native"
         with explaining_lost_ranks(config):
-            outcome = _train(config, launch, launch.start(config), method, splits, feed, native)
+            outcome = _train(config, launch, launch.start(config), method, splits, feed, native, lock)
             wait_for_first_rank(config.distributed.startup_timeout)
     if dist.is_initialized() and not joined_before:
         dist.barrier()  # a rank that left early could make the launcher end the one that is still writing
@@ -112,10 +113,10 @@ def prepare_stepper(
     method_facts |= method.setup(feed.images, feed.eval_view, config.seed)
     if method.uses_stored_features:
         if resumed:  # the backbone may have come from `init`
-            method.load_state_dict(resumed.weights, strict=False)
+            _restore_weights(config, method, resumed, strict=False)
         method_facts |= _read_features(method, feed)
     if resumed:
-        method.load_state_dict(resumed.weights)
+        _restore_weights(config, method, resumed, strict=True)
     for backbone in (module for module in method.modules() if isinstance(module, Backbone)):
         if config.compile:
             backbone.compile_for_training()
@@ -124,6 +125,16 @@ def prepare_stepper(
     stepper = _stepper_class(config, launch, method)(accelerator, method.train(), config, launch.precision)
     stepper.restore(resumed.optimizer if resumed else None)
     return stepper, method_facts
+
+
+def _restore_weights(config: Config, method: Method, resumed: Checkpoint, strict: bool) -> None:
+    try:
+        method.load_state_dict(resumed.weights, strict=strict)
+    except RuntimeError as error:
+        raise InputError(
+            f"{config.run_dir} holds another experiment: its checkpoint does not fit these settings. "
+            f"Undo any edits to its {run_folder.CONFIG}, or choose another run_dir."
+        ) from error
 
 
 def _read_features(method: Method, feed: Feed) -> dict[str, Any]:
@@ -139,9 +150,17 @@ def _read_features(method: Method, feed: Feed) -> dict[str, Any]:
 
 
 def _train(
-    config: Config, launch: Launch, accelerator: Accelerator, method: Method, splits: Splits, feed: Feed, native: bool
+    config: Config,
+    launch: Launch,
+    accelerator: Accelerator,
+    method: Method,
+    splits: Splits,
+    feed: Feed,
+    native: bool,
+    lock: RunLock | None,
 ) -> Outcome:
-    checkpoints = Checkpoints(Path(config.run_dir, "checkpoints"), config.keep_checkpoints)
+    check_lock = lock.check_still_held if lock else lambda: None
+    checkpoints = Checkpoints(Path(config.run_dir, "checkpoints"), config.keep_checkpoints, check_lock)
     resumed = _checkpoint_to_resume(config, launch, checkpoints, splits)
     stepper, method_facts = prepare_stepper(config, launch, accelerator, method, feed, resumed)
 
@@ -154,6 +173,8 @@ def _train(
     if notes.get("test_fingerprint") != test:
         selection.forget_test_scores()
     notes["test_fingerprint"] = test
+    notes["settings"], notes["working_directory"] = config.as_written(), str(Path.cwd())
+    notes["model"] = describe_model(config, method, splits, step=0, steps=config.steps).model_dump(mode="json")
     if config.init:
         method_facts["init"] = notes.setdefault("init", method_facts.get("init"))
     loop = Loop(config, stepper, feed, selection, checkpoints, notes, resumed.step if resumed else 0)
@@ -170,8 +191,12 @@ def _train(
         "kernels": "native" if all_native else "fallback",
     }
     if launch.rank == 0:
+        check_lock()
         run_folder.write_config(config)
         _announce(config, facts, loop.step)
+        if not loop.finished:
+            _warn_of_other_rounding(notes.get("ran_with", facts), facts)
+    notes["ran_with"] = dict(facts)
     facts |= {"resumed_from_step": loop.step, "data": splits.protocol, **method_facts}
     shorten_timeout(config.distributed.timeout, stepper.process_groups())
 
@@ -183,6 +208,7 @@ def _train(
         return Outcome(status, None)
     if launch.rank == 0:
         method.after_run()
+        check_lock()
     return Outcome(0, write_results(loop, splits, facts))
 
 
@@ -232,7 +258,8 @@ def _checkpoint_to_resume(
 ) -> Checkpoint | None:
     name = from_first_rank(path.name if launch.rank == 0 and (path := checkpoints.newest_whole()) else None)
     if name is None:
-        if launch.rank == 0 and Path(config.run_dir, "metrics.json").exists():
+        results = (Path(config.run_dir, name) for name in ("metrics.json", "model/model.safetensors"))
+        if launch.rank == 0 and any(file.exists() for file in results):
             raise InputError(
                 f"{config.run_dir} holds a finished run whose checkpoints are gone. Choose another run_dir."
             )
@@ -249,6 +276,11 @@ def _checkpoint_to_resume(
             f"steps: {config.run_dir} is already at step {checkpoint.step}. Raise steps, or choose another run_dir."
         )
     return checkpoint
+
+
+def _warn_of_other_rounding(before: dict[str, Any], now: dict[str, Any]) -> None:
+    if changes := [f"{key} was {before[key]} and is now {now[key]}" for key in now if before[key] != now[key]]:
+        _log.info("The run goes on, but not bit for bit as an unbroken one would: %s.", "; ".join(changes))
 
 
 def _announce(config: Config, facts: dict[str, Any], step: int) -> None:

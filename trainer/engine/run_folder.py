@@ -1,13 +1,19 @@
-"""Guards a run folder: one job at a time, and one experiment for good."""
+"""Guards a run folder: one job at a time, and one experiment for good.
+
+The experiment's settings are recorded in every checkpoint, under its checksum. config.yaml is a copy for people.
+"""
 
 import contextlib
+import json
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import yaml
-from filelock import FileLock, Timeout
 
 from trainer.config import Config
+from trainer.engine.checkpoint_files import newest_notes
+from trainer.engine.run_lock import RunLock
 from trainer.errors import InputError
 from trainer.files import write_text
 from trainer.recipes import build_config, flatten
@@ -35,29 +41,28 @@ _MAY_CHANGE = (
     "network.activation_checkpointing",
     "distributed.",
 )
+# Data may move. The fingerprints tell whether it is still the same.
+_DATA_PATHS = ("data.source", "data.target", "data.labelled", "data.validation", "data.concepts")
+_SETTLED_LATER = ("backbone", "data.image_size", "network.pooling")
 
 
 @contextlib.contextmanager
-def claim(config: Config) -> Iterator[None]:
-    """Hold the run folder. The system drops the lock when the process dies, however it dies."""
+def claim(config: Config) -> Iterator[RunLock]:
+    """Hold the run folder."""
     folder = Path(config.run_dir)
     if folder.is_file():
         raise InputError(f"run_dir: {folder} is a file. Name a folder.")
     check_same_experiment(config)
-    folder.mkdir(parents=True, exist_ok=True)
-    lock = FileLock(folder / ".lock")
-    try:
-        lock.acquire(timeout=3)  # a job that was just killed may take a moment to let go
-    except Timeout:
-        raise InputError(f"Another job is running in {folder}. Stop it, or choose another run_dir.") from None
-    try:
-        yield
-    finally:
-        lock.release()
+    lock = RunLock(folder)
+    with lock.held():
+        yield lock
 
 
 def stored_config(folder: Path) -> Config | None:
     """The settings of the run that has begun in this folder, if one has."""
+    if recorded := newest_notes(folder).get("settings"):
+        return build_config(recorded)
+    # No checkpoint records them: it is from an earlier release, or gone.
     file = folder / CONFIG
     has_results = any(any(folder.glob(pattern)) for pattern in _RESULTS)
     text = file.read_text(encoding="utf-8", errors="replace") if file.is_file() else None
@@ -69,7 +74,7 @@ def stored_config(folder: Path) -> Config | None:
         return None
     try:
         stored = build_config(yaml.safe_load(text))
-    except (yaml.YAMLError, InputError, AttributeError) as error:
+    except (yaml.YAMLError, ValueError, RecursionError, AttributeError) as error:
         raise InputError(
             f"{file} is damaged, so the run cannot be recognised. Restore it or change run_dir."
         ) from error
@@ -82,17 +87,33 @@ def check_same_experiment(config: Config) -> None:
     if (stored := stored_config(folder)) is None:
         return
     before, now = flatten(stored.as_written()), flatten(config.as_written())
+    if "settings" not in newest_notes(folder):
+        before |= _settings_in_results(folder)
+    now |= {key: before[key] for key in _SETTLED_LATER if now[key] == "auto"}
     free = _MAY_CHANGE + (("eval_every",) if config.select == "last" else ())
     changes = [
         f"{key} was {before.get(key)} and is now {now.get(key)}"
         for key in before | now
-        if before.get(key) != now.get(key) and now.get(key) != "auto" and not key.startswith(free)
+        if before.get(key) != now.get(key) and key not in _DATA_PATHS and not key.startswith(free)
     ]
     if changes:
         raise InputError(
             f"{folder} holds another experiment: {'; '.join(changes[:3])}. "
-            f"Choose another --run_dir, or resume that one with --config {folder / CONFIG}."
+            f"Choose another --run_dir, or resume that one with its own settings: --config {folder / CONFIG}, "
+            "with any edits undone."
         )
+
+
+def _settings_in_results(folder: Path) -> dict[str, Any]:
+    """What the results of a run without a record still tell, should its config.yaml have been edited."""
+    known = {}
+    with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
+        known["seed"] = json.loads((folder / "metrics.json").read_bytes())["seed"]
+    with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
+        model = json.loads((folder / "model" / "model.json").read_bytes())
+        known |= {"method": model["method"], model["method"]: model["settings"], "views.eval": model["view"]}
+        known |= {"backbone": model["spec"]["backbone"], "data.image_size": model["spec"]["image_size"]}
+    return flatten(known)
 
 
 def write_config(config: Config) -> None:

@@ -4,7 +4,6 @@ import logging
 from pathlib import Path
 from typing import Any
 
-from safetensors.torch import load_file
 from torch import Tensor, nn
 
 from trainer.config import Config
@@ -13,7 +12,7 @@ from trainer.errors import InputError
 from trainer.methods.base import Method
 from trainer.models.backbones import Backbone
 from trainer.models.classifier import Classifier
-from trainer.models.store import WEIGHTS, Description, find_model, load_model, read_description
+from trainer.models.store import Description, find_model, load_model, read_description, read_weights
 
 _log = logging.getLogger(__name__)
 
@@ -60,7 +59,7 @@ def _model_folder(init: str) -> Path:
 
 def _discovered(folder: Path, description: Description) -> int | None:
     """How many concepts a concept embedding model has beside its labelled ones."""
-    scorers = load_file(folder / WEIGHTS).get("mixer.bias") if (folder / WEIGHTS).is_file() else None
+    scorers = read_weights(folder, description).get("mixer.bias")
     return None if scorers is None else len(scorers) - description.spec.concepts
 
 

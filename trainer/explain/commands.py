@@ -3,6 +3,7 @@
 import argparse
 import dataclasses
 import json
+import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -17,7 +18,7 @@ _DATA = "packed shards, or anything `pack` reads"
 def add_model_commands(commands: Any) -> None:
     def add(name: str, run: Callable[[argparse.Namespace], int | None], summary: str) -> argparse.ArgumentParser:
         command = commands.add_parser(name, help=summary, description=f"{summary[0].upper()}{summary[1:]}.")
-        command.add_argument("run_dir", type=Path, help="a run folder, or its model folder")
+        command.add_argument("run_dir", type=Path, help="a run folder, its model folder or one of its checkpoints")
         command.add_argument("--device", help="cpu, cuda or cuda:N (default: a GPU if there is one)")
         command.set_defaults(run=run)
         return command
@@ -71,7 +72,12 @@ def add_model_commands(commands: Any) -> None:
 
 
 def _show(value: Any) -> None:
-    print(json.dumps(value, indent=2, default=dataclasses.asdict))
+    print(json.dumps(value, indent=2, default=dataclasses.asdict), flush=True)
+
+
+def _say_written(out: Path) -> None:
+    """Not on the standard output if the file itself may have gone there."""
+    print(f"Wrote {out}", file=sys.stdout if out.is_file() and not out.is_symlink() else sys.stderr)
 
 
 def _pairs(words: list[str], form: str, split: Callable[[str, str], tuple[str, str, str]]) -> dict[str, str]:
@@ -144,9 +150,9 @@ def _report(arguments: argparse.Namespace) -> None:
     given = {name: getattr(arguments, name) for name in ("root", "source", "target", "test", "concepts")}
     changes = {name: value for name, value in given.items() if value is not None}
     load(arguments.run_dir, arguments.device).report(arguments.out, **changes)
-    print(f"Wrote {arguments.out}")
+    _say_written(arguments.out)
 
 
 def _export(arguments: argparse.Namespace) -> None:
     load(arguments.run_dir, "cpu").export(arguments.out)
-    print(f"Wrote {arguments.out}")
+    _say_written(arguments.out)

@@ -1,5 +1,6 @@
 """Writes a model as ONNX or torch.export, with its names and preprocessing."""
 
+import io
 import json
 import logging
 import warnings
@@ -10,7 +11,7 @@ from torch import Tensor, nn
 
 from trainer.errors import InputError, TrainingError, import_extra
 from trainer.explain.predictor import Predictor
-from trainer.files import atomic
+from trainer.files import written
 from trainer.models.classifier import Classifier
 
 METADATA_KEY = "conceptshift.json"
@@ -40,25 +41,34 @@ def export_model(predictor: Predictor, out: Path) -> None:
     expected = model(images)
     names = ["probabilities", "concepts"][: len(expected)]
     metadata = json.dumps(_metadata(predictor, names))
-    with warnings.catch_warnings(), atomic(out) as partial:
+    with warnings.catch_warnings(), written(out) as stream:
         warnings.simplefilter("ignore", FutureWarning)  # the exporter's own use of torch
         program = torch.export.export(model, (images[:2].clone(),), dynamic_shapes=({0: torch.export.Dim.DYNAMIC},))
         program.example_inputs = None  # they would be stored as a pickle
+        # Made in memory, since torch's writer aborts the process when the disk is full.
         if out.suffix == ".pt2":
-            torch.export.save(program, partial, extra_files={METADATA_KEY: metadata})
-            results = torch.export.load(partial).module()(images)
+            content, results = _as_pt2(program, metadata, images)
         else:
-            results = _write_onnx(program, names, metadata, partial, images)
+            content, results = _as_onnx(program, names, metadata, images)
         for name, result, wanted in zip(names, results, expected, strict=True):
             if not torch.allclose(result, wanted, rtol=TOLERANCE, atol=TOLERANCE):
                 raise TrainingError(
                     f"The exported model's {name} differ from the model's own, so {out} was not written."
                 )
+        stream.write(content)
 
 
-def _write_onnx(
-    program: torch.export.ExportedProgram, names: list[str], metadata: str, file: Path, images: Tensor
-) -> list[Tensor]:
+def _as_pt2(program: torch.export.ExportedProgram, metadata: str, images: Tensor) -> tuple[bytes, list[Tensor]]:
+    """The file's content, and what it answers for `images`."""
+    content = io.BytesIO()
+    torch.export.save(program, content, extra_files={METADATA_KEY: metadata})
+    content.seek(0)
+    return content.getvalue(), torch.export.load(content).module()(images)
+
+
+def _as_onnx(
+    program: torch.export.ExportedProgram, names: list[str], metadata: str, images: Tensor
+) -> tuple[bytes, list[Tensor]]:
     import onnxruntime
 
     if sum(tensor.nbytes for tensor in program.state_dict.values()) > 1.5 * 2**30:
@@ -71,9 +81,9 @@ def _write_onnx(
     for node in converted.model.graph.all_nodes():
         node.metadata_props.clear()  # stack traces, with the author's local paths
     converted.model.metadata_props[METADATA_KEY] = metadata
-    converted.save(file, external_data=False)
-    session = onnxruntime.InferenceSession(file, providers=["CPUExecutionProvider"])
-    return [torch.from_numpy(result) for result in session.run(None, {"images": images.numpy()})]
+    content = converted.model_proto.SerializeToString()
+    session = onnxruntime.InferenceSession(content, providers=["CPUExecutionProvider"])
+    return content, [torch.from_numpy(result) for result in session.run(None, {"images": images.numpy()})]
 
 
 def _metadata(predictor: Predictor, outputs: list[str]) -> dict[str, object]:

@@ -1,5 +1,6 @@
 """A stored model, ready to use."""
 
+import copy
 import math
 import numbers
 import os
@@ -20,10 +21,12 @@ from trainer.errors import InputError, nearest
 from trainer.evaluation.interventions import intervention_curves
 from trainer.evaluation.metrics import score
 from trainer.evaluation.outputs import Outputs, outputs_of
+from trainer.explain.opening import open_model
 from trainer.explain.prototypes import Prototype, Strongest, most_relevant
 from trainer.features.table import FeaturePass, FeatureTable
 from trainer.models.classifier import Classifier, Prediction
-from trainer.models.store import Description, find_model, load_model, save_description
+from trainer.models.names import read_names, write_names
+from trainer.models.store import Description
 
 if TYPE_CHECKING:
     from trainer.explain.diagnosis import Diagnosis
@@ -63,8 +66,7 @@ class Predictor:
 
     @classmethod
     def open(cls, path: str | os.PathLike[str], device: str | None = None) -> "Predictor":
-        folder = find_model(Path(path).expanduser())
-        return cls(*load_model(folder), folder, _device(device))
+        return cls(*open_model(Path(path).expanduser()), _device(device))
 
     @property
     def class_names(self) -> tuple[str, ...]:
@@ -125,7 +127,7 @@ class Predictor:
 
     def name_concepts(self, names: Mapping[str, str]) -> None:
         """Rename discovered concepts, and store the names in the model's folder."""
-        given = dict(self.description.given_names)
+        given = self.description.given_names | read_names(self.folder)
         for old, new in names.items():
             column = self.concept_column(old)
             if column < self.model.labelled_concepts:
@@ -135,9 +137,8 @@ class Predictor:
         for name in renamed:
             if not name or renamed.count(name) > 1:
                 raise InputError(f"Every concept needs a name of its own, and {name!r} is not one.")
-        description = self.description.model_copy(update={"given_names": given})
-        save_description(self.folder, description)
-        self.description = description
+        write_names(self.folder, given)
+        self.description = self.description.model_copy(update={"given_names": given})
 
     def concept_column(self, name: str) -> int:
         return _position(name, self.concept_names, "concept")
@@ -167,7 +168,8 @@ class Predictor:
         """Write FILE.onnx or FILE.pt2."""
         from trainer.explain.export import export_model
 
-        export_model(self if self.device.type == "cpu" else Predictor.open(self.folder, "cpu"), Path(out))
+        model = self.model if self.device.type == "cpu" else copy.deepcopy(self.model)
+        export_model(Predictor(model, self.description, self.folder, torch.device("cpu")), Path(out))
 
     def evaluate(self, images: ImageSet) -> dict[str, Any]:
         """The scores of metrics.json, on the images that have a class label."""

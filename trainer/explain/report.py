@@ -1,18 +1,12 @@
 """One HTML file that explains a run to a reader who does not program."""
 
-import contextlib
-import json
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import yaml
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
 
 from data_shards import ImageSet, eval_pixels
-from trainer.config import Data
-from trainer.engine.run_folder import CONFIG
-from trainer.engine.splits import Splits, check_paths, open_splits
 from trainer.errors import InputError
 from trainer.evaluation.metrics import score
 from trainer.evaluation.outputs import Outputs
@@ -20,8 +14,9 @@ from trainer.explain import figures
 from trainer.explain.diagnosis import Diagnosis, diagnose, look_at, map_points
 from trainer.explain.predictor import Predictor
 from trainer.explain.prototypes import thumbnail
+from trainer.explain.run_data import RunData, open_run_data
 from trainer.explain.switches import switch_levels, switchboard
-from trainer.files import atomic
+from trainer.files import written
 
 SEARCHED_FOR_PROTOTYPES, SCORED_FOR_CURVES = 10_000, 2000
 _SAMPLES, _MISTAKES, _PROTOTYPES, _BINS, _LARGEST_TABLE = 6, 12, 5, 10, 25
@@ -31,7 +26,7 @@ def write_report(predictor: Predictor, out: Path, data_changes: dict[str, str]) 
     """`data_changes` replaces settings of the run's `data` section, for data that has moved or is new."""
     if out.is_dir():
         raise InputError(f"--out: {out} is a folder. Name an HTML file.")
-    splits = _open_run(predictor.folder.parent, data_changes)
+    data = open_run_data(predictor.folder.parent, predictor.description, data_changes)
     templates = Environment(
         loader=FileSystemLoader(Path(__file__).with_name("templates")),
         autoescape=True,
@@ -41,38 +36,13 @@ def write_report(predictor: Predictor, out: Path, data_changes: dict[str, str]) 
     )
     templates.filters["percent"] = lambda share, digits=1: f"{share:.{digits}%}"
     templates.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
-    page = templates.get_template("report.html").render(_content(predictor, splits))
-    with atomic(out) as partial:
-        partial.write_text(page, encoding="utf-8", errors="backslashreplace")
+    with written(out) as stream:
+        page = templates.get_template("report.html").render(_content(predictor, data))
+        stream.write(page.encode(errors="backslashreplace"))
 
 
-def _open_run(run_dir: Path, changes: dict[str, str]) -> Splits:
-    try:
-        stored = yaml.safe_load((run_dir / CONFIG).read_bytes())["data"]
-        metrics = json.loads((run_dir / "metrics.json").read_bytes())
-    except (OSError, ValueError, KeyError, TypeError, yaml.YAMLError):
-        stored, metrics = {}, {}
-    # The model itself knows its few-shot images, whatever data the report is given.
-    data = Data.model_validate(stored | changes | {"shots": 0, "labelled": None, "validation": None})
-    if not data.source:
-        raise InputError(f"{run_dir} does not say what the model was trained on. Give --source and --target.")
-    if "test" in changes:
-        data.development = 0
-    # The run's relative paths start where it was trained; paths on this command line start here.
-    trained_in = Path(metrics.get("working_directory", "."))
-    for folder in ([trained_in] if trained_in.is_dir() and not changes else []) + [Path.cwd()]:
-        with contextlib.chdir(folder):
-            try:
-                check_paths(data)
-            except InputError as error:
-                missing = error
-                continue
-            return open_splits(data, needs_concept_labels=False)
-    raise InputError(f"{missing} If the data has moved, give --root, --source, --target, --test or --concepts.")
-
-
-def _content(predictor: Predictor, splits: Splits) -> dict[str, Any]:
-    model = predictor.model
+def _content(predictor: Predictor, data: RunData) -> dict[str, Any]:
+    model, splits = predictor.model, data.splits
     source = predictor.aligned(splits.source)
     test, overlap = predictor.scorable(splits.test) if splits.test else (None, {})
     target = splits.target or test
@@ -86,6 +56,9 @@ def _content(predictor: Predictor, splits: Splits) -> dict[str, Any]:
         "model": model,
         "class_names": predictor.class_names,
         "protocol": splits.protocol | overlap,
+        "replaced": data.replaced,
+        "source_is_verified": data.source_is_verified,
+        "tested_in_source": _count_in_source(test, data) if test else 0,
         "scored_on": "development" if splits.test_is_development else "test",
         "colours": figures.COLOURS,
         "diagnosis": diagnosis,
@@ -103,6 +76,11 @@ def _content(predictor: Predictor, splits: Splits) -> dict[str, Any]:
             for row in rows
         ]
     return content
+
+
+def _count_in_source(test: ImageSet, data: RunData) -> int:
+    parts = (data.splits.source, data.splits.source_validation)
+    return int(np.isin(test.content_ids, np.concatenate([part.content_ids for part in parts if part])).sum())
 
 
 def _first(images: ImageSet, count: int) -> ImageSet:

@@ -1,5 +1,6 @@
 """Writes predictions as a CSV file that a spreadsheet opens safely."""
 
+import codecs
 import csv
 import logging
 from collections.abc import Sequence
@@ -10,7 +11,7 @@ import torch
 from data_shards import DataError, find_images
 from trainer.errors import InputError
 from trainer.explain.predictor import BATCH_SIZE, Predictor
-from trainer.files import atomic
+from trainer.files import written
 
 _log = logging.getLogger(__name__)
 _COLUMNS = ("path", "label", "confidence")
@@ -29,8 +30,8 @@ def write_predictions(predictor: Predictor, paths: Sequence[Path], out: Path) ->
         raise InputError(f"--out: {out} is a folder or one of the images. Name a CSV file.")
     concepts = [f"concept {name}" if name in _COLUMNS else name for name in predictor.concept_names]
     unreadable = []
-    with atomic(out) as partial, partial.open("w", newline="", encoding="utf-8", errors="backslashreplace") as stream:
-        table = csv.writer(stream)
+    with written(out) as stream:
+        table = csv.writer(codecs.getwriter("utf-8")(stream, errors="backslashreplace"))
         table.writerow([*_COLUMNS, *map(as_text, concepts)])
         for start in range(0, len(files), BATCH_SIZE):
             pixels = {}

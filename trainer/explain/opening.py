@@ -1,0 +1,57 @@
+"""Opens the model that a path stands for: a finished run's, or the one in a stopped run's checkpoint."""
+
+import logging
+from pathlib import Path
+
+from safetensors.torch import load_file
+
+from trainer.engine.checkpoint_files import SELECTED, WEIGHTS, DamagedCheckpoint, checked_state, checkpoints_in
+from trainer.errors import InputError
+from trainer.models.classifier import Classifier
+from trainer.models.store import DESCRIPTION, Description, find_model, load_model, rebuild_model, with_names
+
+_log = logging.getLogger(__name__)
+
+
+def open_model(path: Path) -> tuple[Classifier, Description, Path]:
+    """Also returns the model's folder, which a stopped run may not have yet."""
+    if (whole := path.absolute()).parent.name == "checkpoints" and whole in checkpoints_in(whole.parent):
+        return _from_checkpoints([path], whole.parents[1] / "model")
+    checkpoints = checkpoints_in(path / "checkpoints")
+    if checkpoints and not (path / "model" / DESCRIPTION).exists():
+        return _from_checkpoints(checkpoints, path / "model")
+    folder = find_model(path)
+    model, description = load_model(folder)
+    if checkpoints and int(checkpoints[-1].name.removeprefix("step-")) > (description.steps or float("inf")):
+        _log.warning(
+            "This is the finished model, of step %d. Training has since gone on; for that, give %s.",
+            *(description.step, checkpoints[-1]),
+        )
+    return model, description, folder
+
+
+def _from_checkpoints(checkpoints: list[Path], folder: Path) -> tuple[Classifier, Description, Path]:
+    for path in reversed(checkpoints):
+        try:
+            state = checked_state(path, (WEIGHTS, SELECTED))
+        except DamagedCheckpoint as cause:
+            _log.warning("%s is damaged (%s).", path, cause)
+            continue
+        notes, step = state["notes"], state["step"]
+        if "model" not in notes:
+            raise InputError(
+                f"{path} was written by a release whose checkpoints do not describe their model. "
+                "Run its training command again, to the end or to the next checkpoint."
+            )
+        if weights := load_file(path / SELECTED):
+            from trainer.evaluation.selection import choose  # imports Accelerate, which prediction seldom needs
+
+            step = choose(notes["evaluations"], notes["settings"]["select"])["step"]
+        else:
+            everything = load_file(path / WEIGHTS).items()
+            weights = {name.removeprefix("model."): value for name, value in everything if name.startswith("model.")}
+        description = Description.model_validate(notes["model"] | {"step": step})
+        model = rebuild_model(description, weights, path)
+        _log.warning("This is the model of step %d of %d, from the checkpoint %s.", step, description.steps, path)
+        return model, with_names(description, model, folder), folder
+    raise InputError(f"{folder.parent} has no whole checkpoint to predict from. Restore one from a copy.")
