@@ -4,12 +4,14 @@ import contextlib
 import json
 import os
 import random
+import resource
 import signal
 import socket
 import subprocess
 import sys
 import time
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import psutil
@@ -78,6 +80,18 @@ def metrics_of(run_dir):
 
 def contents(folder):
     return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file() and path.name != ".lock"}
+
+
+@contextlib.contextmanager
+def files_limited_to(size):
+    """Writes past it fail, as on a full disk."""
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (size, limits[1]))
+    try:
+        with mock.patch("sys.dont_write_bytecode", True):  # Python would keep a late import's cut-off .pyc file
+            yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
 
 
 def checkpoints_of(run_dir):

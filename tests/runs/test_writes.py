@@ -1,9 +1,7 @@
 """Outputs are whole or absent: through links and pipes, beside another writer, and on a full disk."""
 
-import contextlib
 import multiprocessing
 import os
-import resource
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -12,23 +10,12 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from tensorboard.compat.proto.event_pb2 import Event
 
 import trainer
-from tests.support import TEST_IMAGES, TINY_RUN, contents, flags
+from tests.support import TEST_IMAGES, TINY_RUN, contents, files_limited_to, flags
 from trainer import files
 from trainer.cli import main
 from trainer.engine.event_file import WholeSummaryWriter
 from trainer.explain.predictor import Predictor
 from trainer.methods.rce import Rce
-
-
-@contextlib.contextmanager
-def files_limited_to(size):
-    """Writes past it fail, as on a full disk."""
-    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
-    resource.setrlimit(resource.RLIMIT_FSIZE, (size, limits[1]))
-    try:
-        yield
-    finally:
-        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
 
 
 @pytest.fixture

@@ -2,7 +2,6 @@
 
 import json
 import os
-import resource
 import shutil
 import signal
 
@@ -10,7 +9,16 @@ import pytest
 import torch
 from filelock import FileLock
 
-from tests.support import assert_same_state, checkpoints_of, contents, flags, metrics_of, run, state_of
+from tests.support import (
+    assert_same_state,
+    checkpoints_of,
+    contents,
+    files_limited_to,
+    flags,
+    metrics_of,
+    run,
+    state_of,
+)
 from trainer.cli import main
 from trainer.methods.concept_uda import ConceptUda
 
@@ -122,12 +130,8 @@ def test_weights_spoilt_by_a_finite_loss_are_not_checkpointed(task, tmp_path, at
 def test_a_full_disk_stops_the_run_and_harms_no_checkpoint(task, unbroken, tmp_path, capsys):
     shutil.copytree(unbroken, tmp_path, dirs_exist_ok=True)
     before = contents(tmp_path / "checkpoints")
-    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
-    resource.setrlimit(resource.RLIMIT_FSIZE, (200_000, limits[1]))  # writes past it fail, as on a full disk
-    try:
+    with files_limited_to(200_000):
         status = main(["train", *flags(task, tmp_path, SETTINGS | {"steps": 12})])
-    finally:
-        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     assert status == 1 and "step-00000008 could not be written" in capsys.readouterr().err
     assert contents(tmp_path / "checkpoints") == before
 
