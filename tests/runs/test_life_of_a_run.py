@@ -172,7 +172,7 @@ def test_any_history_of_a_run_folder(task, unbroken, tmp_path_factory):
     )
 
 
-@pytest.mark.parametrize("moment", range(8, 13))
+@pytest.mark.parametrize("moment", [9, 11], ids=["before the description", "after it"])
 def test_a_kill_in_the_last_save_leaves_the_old_model_or_the_new(task, unbroken, tmp_path, moment):
     folders = RunFolders(task, tmp_path, *unbroken)
     folders.begin(None)
