@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -22,7 +23,7 @@ _MEND = "If the data has moved, give --root, --source, --target, --test or --con
 @dataclass(frozen=True)
 class RunData:
     splits: Splits
-    replaced: list[str]
+    replaced: Sequence[str]
     """Of "source" and "target": the user gave other images or labels than the model was trained on."""
     source_is_verified: bool
 

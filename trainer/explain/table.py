@@ -31,7 +31,7 @@ def write_predictions(predictor: Predictor, paths: Sequence[Path], out: Path) ->
     concepts = [f"concept {name}" if name in _COLUMNS else name for name in predictor.concept_names]
     unreadable = []
     with written(out) as stream:
-        table = csv.writer(codecs.getwriter("utf-8")(stream, errors="backslashreplace"))
+        table = csv.writer(codecs.getwriter("utf-8")(stream, "backslashreplace"))
         table.writerow([*_COLUMNS, *map(as_text, concepts)])
         for start in range(0, len(files), BATCH_SIZE):
             pixels = {}
