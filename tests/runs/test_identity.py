@@ -82,6 +82,15 @@ def test_a_run_without_a_record_shows_edits_by_its_results_and_keeps_its_names(c
     assert trainer.load(copy).concept_names == ("concept_0", "loop", "concept_2")
 
 
+def test_a_stopped_run_without_a_record_predicts_while_its_data_is_there(copy, picture, capsys):
+    answer = trainer.load(copy).predict(picture)
+    as_first_released(copy)
+    shutil.rmtree(copy / "model")
+    assert trainer.load(copy).predict(picture) == answer
+    (copy / "config.yaml").write_text((copy / "config.yaml").read_text().replace("/source\n", "/target\n"))
+    assert main(["explain", str(copy), str(picture)]) == 2 and "That data has changed" in capsys.readouterr().err
+
+
 def test_weights_without_a_checksum_must_be_finite(copy, capsys):
     as_first_released(copy)
     weights = load_file(copy / "model/model.safetensors")

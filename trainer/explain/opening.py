@@ -2,10 +2,13 @@
 
 import logging
 from pathlib import Path
+from typing import Any
 
 from safetensors.torch import load_file
 
 from trainer.engine.checkpoint_files import SELECTED, WEIGHTS, DamagedCheckpoint, checked_state, checkpoints_in
+from trainer.engine.run_folder import stored_config
+from trainer.engine.splits import open_splits
 from trainer.errors import InputError
 from trainer.models.classifier import Classifier
 from trainer.models.store import DESCRIPTION, Description, find_model, load_model, rebuild_model, with_names
@@ -39,10 +42,7 @@ def _from_checkpoints(checkpoints: list[Path], folder: Path) -> tuple[Classifier
             continue
         notes, step = state["notes"], state["step"]
         if "model" not in notes:
-            raise InputError(
-                f"{path} was written by a release whose checkpoints do not describe their model. "
-                "Run its training command again, to the end or to the next checkpoint."
-            )
+            notes |= _missing_record(folder.parent, notes["fingerprints"])
         if weights := load_file(path / SELECTED):
             from trainer.evaluation.selection import choose  # imports Accelerate, which prediction seldom needs
 
@@ -55,3 +55,21 @@ def _from_checkpoints(checkpoints: list[Path], folder: Path) -> tuple[Classifier
         _log.warning("This is the model of step %d of %d, from the checkpoint %s.", step, description.steps, path)
         return model, with_names(description, model, folder), folder
     raise InputError(f"{folder.parent} has no whole checkpoint to predict from. Restore one from a copy.")
+
+
+def _missing_record(run_dir: Path, fingerprints: dict[str, str]) -> dict[str, Any]:
+    """An earlier release's checkpoint does not describe its model, so the settings and the data have to."""
+    from trainer.engine.results import describe_model
+    from trainer.engine.run import build_method
+
+    need = f"{run_dir} is unfinished, and its checkpoint needs the training data to name the classes."
+    config = stored_config(run_dir)
+    assert config is not None  # there is a checkpoint
+    try:
+        splits = open_splits(config.data, needs_concept_labels=False)
+    except InputError as error:
+        raise InputError(f"{need} {error}") from error
+    if splits.training_fingerprints() != fingerprints:
+        raise InputError(f"{need} That data has changed. Run this where the run was trained, on the same data.")
+    description = describe_model(config, build_method(config, splits), splits, step=0, steps=config.steps)
+    return {"model": description.model_dump(mode="json"), "settings": config.as_written()}
