@@ -4,12 +4,14 @@ import contextlib
 import json
 import os
 import random
+import resource
 import signal
 import socket
 import subprocess
 import sys
 import time
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import psutil
@@ -31,6 +33,8 @@ TEST_IMAGES = 22
 AWKWARD_CLASS = "=<img src=x onerror=document.title=1>"
 AWKWARD_CONCEPT = "@</script><i>$x^$ 輪"
 AWKWARD_FILE = '+"><b>&amp;'
+TINY_RUN = {"method": "rce", "rce.concepts": 3, "steps": 2, "batch_size": 4, "optim.schedule": "constant"}
+TINY_RUN |= dict.fromkeys(("data.target", "data.test", "data.concepts"), "null")
 ACCELERATE = [sys.executable, "-m", "accelerate.commands.accelerate_cli", "launch"]
 
 
@@ -72,6 +76,22 @@ def run(task, run_dir, changes=None):
 
 def metrics_of(run_dir):
     return json.loads((run_dir / "metrics.json").read_text())
+
+
+def contents(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file() and path.name != ".lock"}
+
+
+@contextlib.contextmanager
+def files_limited_to(size):
+    """Writes past it fail, as on a full disk."""
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (size, limits[1]))
+    try:
+        with mock.patch("sys.dont_write_bytecode", True):  # Python would keep a late import's cut-off .pyc file
+            yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
 
 
 def checkpoints_of(run_dir):
