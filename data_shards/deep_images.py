@@ -2,6 +2,7 @@
 
 import io
 import sys
+import warnings
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -59,11 +60,12 @@ def reduce_depth(image: Image.Image) -> tuple[Image.Image, bool] | None:
 
 
 def tiff_layout(data: bytes) -> str | None:
-    """The samples of a TIFF in words, if the data has a TIFF's header."""
+    """The samples of a TIFF in words, if the data has a TIFF's whole header."""
     try:
         tags, file = TiffImagePlugin.ImageFileDirectory_v2(data[:8]), io.BytesIO(data)
         file.seek(tags.next)
-        tags.load(file)
+        with warnings.catch_warnings(action="error"):  # Pillow only warns of a header that is cut short
+            tags.load(file)
         bits, kind = tags[BITSPERSAMPLE], tags.get(SAMPLEFORMAT, _UNSIGNED)[:1]
         words = {_UNSIGNED: "unsigned", _SIGNED: "signed", _FLOAT: "float"}[kind]
     except Exception:  # Pillow's parsers raise errors of many types on other files

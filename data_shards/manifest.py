@@ -17,7 +17,7 @@ import numpy as np
 import safetensors
 import safetensors.numpy
 
-from data_shards.errors import DamagedSetError, DataError, some_of
+from data_shards.errors import DamagedSetError, DataError
 from data_shards.storage import cache_folder, checksum, written_atomically
 
 FORMAT = "conceptshift-shards"
@@ -206,7 +206,7 @@ class PackedSet:
     def verify(self, shards: Sequence[Shard] | None = None, indexes: bool = True) -> None:
         """Reads these shards, by default all, and names those that differ from what was packed."""
         if changed := damaged_files(self.folder, self.manifest.shards if shards is None else shards, indexes):
-            raise self._found(f"{self.folder}: missing or not matching their checksums: {some_of(changed, 50)}")
+            raise self._found(f"{self.folder}: missing or not matching their checksums: {', '.join(changed)}")
 
     def _found(self, problem: str) -> DamagedSetError:
         if _is_cached(self.folder):

@@ -134,7 +134,7 @@ def _finish(
     notes = list(listing.notes)
     if rescaled := sum(int(receipt.samples[:, 6].sum()) for receipt in receipts):
         notes.append(
-            f"{rescaled:,} images of {listing.origin} are not 8-bit, and each was scaled by its own values. "
+            f"{listing.origin}: {rescaled:,} of the images got 8 bits by being inverted or scaled by their own values. "
             "If brightness must compare between images, save them with 8 bits."
         )
     Manifest(
@@ -246,7 +246,8 @@ def _report(problems: dict[int, str], listing: Listing, folder: Path, skip: bool
         log.warning("%s and were skipped. %s", summary, where)
         return
     shown = "".join(f"\n  {line}" for line in lines[:_PROBLEMS_SHOWN])
-    raise DataError(f"{summary}:{shown}\n{where} {HOW_TO_SKIP if some_remain else 'Check where the images lie.'}")
+    mend = "Check where the images lie." if "missing" in problems.values() else "Mend them."
+    raise DataError(f"{summary}:{shown}\n{where} {HOW_TO_SKIP if some_remain else mend}")
 
 
 def _sample_columns(listing: Listing, written: Sequence[tuple[ShardPlan, Receipt]]) -> dict[str, np.ndarray]:

@@ -34,7 +34,7 @@ def load_views(
     in_use: deque[tuple[torch.cuda.Event, dict[str, Tensor]]] = deque()
     with ExitStack() as stack:
         stack.callback(pipelines.clear)  # DALI has no close: a pipeline stops when its last reference goes
-        stack.callback(lambda: in_use and in_use[-1][0].synchronize())
+        stack.callback(lambda: in_use[-1][0].synchronize() if in_use else None)
         for name, stream in schedule.streams.items():
             if stream.views:
                 pipelines[name] = _start(Feed(schedule, name), device, readers, stack)

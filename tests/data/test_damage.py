@@ -105,7 +105,7 @@ def test_one_flipped_bit_is_refused_at_opening_and_is_not_packed_anew(pets, tmp_
     assert open_images(str(out)).fingerprint == images.fingerprint
     spoil_image(images, 2)
     for use in (lambda: open_images(str(out)), lambda: pack(out, tmp_path / "anew")):
-        with pytest.raises(DataError, match=r"checksums: 'shard-00002\.tar'\. .*repeat its pack command"):
+        with pytest.raises(DataError, match=r"checksums: shard-00002\.tar\. .*repeat its pack command"):
             use()
 
 

@@ -105,7 +105,7 @@ def test_every_kind_gives_the_same_picture_when_packed_loaded_or_handed_over(tmp
         (tmp_path / name).write_bytes(data)
         expected[name] = np.broadcast_to(np.atleast_3d(pixels), (8, 32, 3))
     images = open_images(str(tmp_path))
-    assert len(images) == len(expected) and "scaled by its own values" in caplog.text
+    assert len(images) == len(expected) and "scaled by their own values" in caplog.text
     wrong = []
     for row in range(len(images)):
         name = images.name(row)
