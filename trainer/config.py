@@ -29,7 +29,7 @@ class Section(BaseModel):
         try:
             return validate(value)
         except ValidationError:
-            if isinstance(value, str) and re.fullmatch(r"0x[0-9a-fA-F]{1,16}|[0-9]+\.?[0-9]*[eE]\+?[0-9]", value):
+            if isinstance(value, str) and re.fullmatch(r"0x[0-9a-fA-F]{1,16}|[0-9]+(\.[0-9]*)?[eE]\+?[0-9]", value):
                 return validate(int(value, 16) if "x" in value else float(value))
             raise
 

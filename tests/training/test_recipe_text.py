@@ -14,7 +14,7 @@ from trainer.recipe_text import RecipeReader
 from trainer.recipes import load_config
 
 SURPRISES = "2024_01 010 0x1F 1e3 1.10 1:30 no ON true .inf .nan 2026-01-02 2026-13-45 = +1 0b1 ~old".split()  # noqa: SIM905
-TEXT = st.sampled_from(SURPRISES) | st.text(st.characters(codec="utf-8", exclude_characters="\0"), min_size=1)
+TEXT = st.sampled_from(SURPRISES) | st.text("a1_.:-#&*!|>%@,[]{}'\"\\ \t\n\x85é輪🙂", min_size=1)
 SETTINGS = st.fixed_dictionaries(
     {"data.source": TEXT},
     optional={
@@ -122,6 +122,7 @@ BAD = {
     "two documents": ("steps: 1\n---\nsteps: 2", "another document (line 2)"),
     "escape": ('run_dir: "runs\\0"', "single quotes"),
     "yes for a number": ("extends: demo\nviews.train.flip: yes", "views.train.flip: Input should be a valid number"),
+    "endless digits": ("extends: demo\nsteps: " + "1" * 90_000, "steps: Unable to parse"),
     "sexagesimal": ("extends: demo\nsteps: 1:30", "steps: Input should be a valid integer"),
     "emptied method": ("extends: finetune\nunified:\n  # ramp: 1", "unified is empty"),
 }
