@@ -7,6 +7,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from data_shards.errors import DataError, UnmatchedTableError
+from data_shards.layout import Layout
 from data_shards.view import View
 
 if TYPE_CHECKING:
@@ -28,6 +29,7 @@ __all__ = [
     "Batch",
     "DataError",
     "ImageSet",
+    "Layout",
     "Stream",
     "UnmatchedTableError",
     "View",

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from data_shards.errors import DataError
+from data_shards.layout import Layout
 
 _SOURCE_HELP = (
     "class folders, a flat folder, a 'path label' list, a CSV or TSV table, WebDataset shards by path, pattern "
@@ -58,6 +59,24 @@ def _add_source_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--concepts", metavar="TABLE", type=Path, help="a table of concepts by class or by image")
     parser.add_argument("--root", metavar="FOLDER", type=Path, help="where named sets and a list's images lie")
     parser.add_argument("--skip-broken", action="store_true", help="leave out missing and broken images")
+    add_layout_options(parser)
+
+
+def add_layout_options(parser: argparse.ArgumentParser) -> None:
+    """Adds the flags that `Layout.of` reads."""
+    group = parser.add_argument_group(
+        "tables and lists", "Put commas between several names. * stands for any text. A list's fields go by number."
+    )
+    for name, metavar, text in (
+        ("image-column", "NAME", "the column of image paths"),
+        ("label-column", "NAMES", "the column of classes, several one-hot columns, or none"),
+        ("concept-columns", "NAMES", "the only concept columns, or none; NAME::* gives a concept for each value"),
+        ("ignore-columns", "NAMES", "columns to leave out"),
+        ("present-values", "VALUES", "cells that mean that a concept is present, beside yes and true"),
+        ("absent-values", "VALUES", "cells that mean absent, such as -1, or '' for an empty one"),
+        ("unknown-values", "VALUES", "cells that mean unknown, beside empty ones and NA"),
+    ):
+        group.add_argument(f"--{name}", metavar=metavar, help=text)
 
 
 def _positive(text: str) -> int:
@@ -77,7 +96,7 @@ def _pack(args: argparse.Namespace) -> None:
     from data_shards.summary import headline
 
     names = ("root", "concepts", "skip_broken", "max_side", "shard_size", "workers")
-    images = pack(args.sources, args.out, **{name: getattr(args, name) for name in names})
+    images = pack(args.sources, args.out, layout=Layout.of(args), **{name: getattr(args, name) for name in names})
     _say("\n".join([f"{args.out}: {headline(images)}", *images.notes]))
 
 
@@ -88,7 +107,9 @@ def _inspect(args: argparse.Namespace) -> None:
 
     if args.sheet and args.sheet.suffix.lower() != ".png":
         raise DataError(f"{args.sheet} must end in .png.")
-    images = open_images(args.shards, root=args.root, concepts=args.concepts, skip_broken=args.skip_broken)
+    images = open_images(
+        args.shards, root=args.root, concepts=args.concepts, skip_broken=args.skip_broken, layout=Layout.of(args)
+    )
     _say(summarise(images) + "\n")
     if not args.no_verify:
         for pack in images.packs:

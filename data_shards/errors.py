@@ -16,6 +16,10 @@ class UnmatchedTableError(DataError):
     """A concept table by image that has no row for any image of a set, such as a source's table on a target."""
 
 
+class UndecidedClassesError(DataError):
+    """A table or list whose classes could be read in several ways. It can still be read without classes."""
+
+
 def some_of(names: Iterable[str], limit: int = 8) -> str:
     """The first few names, quoted, and how many more there are."""
     names = list(names)

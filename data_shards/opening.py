@@ -11,29 +11,36 @@ from pathlib import Path
 
 from data_shards.errors import HOW_TO_SKIP, DataError, log
 from data_shards.image_set import ImageSet
+from data_shards.layout import AUTOMATIC, Layout
 from data_shards.manifest import REJECTED_FILE, VERSION, Manifest, PackedSet, is_packed
+from data_shards.reading import Specs, announce, check_layout, is_read_ahead, read_ahead, resolve_all
 from data_shards.sources.concept_table import ConceptTable, read_concept_table
 from data_shards.sources.listing import Listing, Source
-from data_shards.sources.resolve import resolve
 from data_shards.storage import cache_folder, locked
-
-Specs = str | Path | Sequence[str | Path]
 
 
 def check_spec(spec: Specs, root: Path | None = None) -> None:
     """Raises DataError if a spec names nothing readable. It packs and downloads nothing."""
-    _resolve_all(spec, root)
+    resolve_all(spec, root)
 
 
 def open_images(
-    spec: Specs, *, root: Path | None = None, concepts: Path | None = None, skip_broken: bool = False
+    spec: Specs,
+    *,
+    root: Path | None = None,
+    concepts: Path | None = None,
+    skip_broken: bool = False,
+    layout: Layout = AUTOMATIC,
 ) -> ImageSet:
     """Opens packed shards, or anything that `pack` reads, which is then packed once into the cache.
 
     Several specs are several domains, joined by class and concept name. `concepts` replaces the sets' own.
     """
-    sources = _resolve_all(spec, root)
-    table = read_concept_table(Path(concepts)) if concepts else None
+    return open_sources(*_read(spec, root, concepts, layout), skip_broken)
+
+
+def open_sources(sources: Sequence[Source], table: ConceptTable | None, skip_broken: bool) -> ImageSet:
+    """The second half of `open_images`, for a caller that reads all its sets before it packs any."""
 
     def check_before_packing(listing: Listing) -> None:
         if table and len(sources) == 1:
@@ -42,10 +49,14 @@ def open_images(
     folders = [
         source.packed() if source.packed else _cached(source, skip_broken, check_before_packing) for source in sources
     ]
-    images = ImageSet.joined([ImageSet.of(PackedSet(folder)) for folder in folders])
+    sets = [ImageSet.of(PackedSet(folder)) for folder in folders]
+    for source, one in zip(sources, sets, strict=True):
+        if not is_read_ahead(source):
+            announce(source.title, one.labels, one.class_names, one.concept_names)
+    images = ImageSet.joined(sets)
     for note in images.notes:
         log.warning("%s", note)
-    return _with_table(images, table) if table else images
+    return with_table(images, table) if table else images
 
 
 def pack(
@@ -58,25 +69,30 @@ def pack(
     max_side: int | None = None,
     shard_size: int = 2000,
     workers: int | None = None,
+    layout: Layout = AUTOMATIC,
 ) -> ImageSet:
     """Packs one or several sources into the folder `out`. Run again after an interruption, it resumes."""
     from data_shards.packing import PackOptions, check_destination, write_pack  # webdataset imports torch
 
-    sources, out = _resolve_all(spec, root), Path(out)
-    table = read_concept_table(Path(concepts)) if concepts else None
-    check_destination(out)
-    listing = Listing.joined([source.read() for source in sources])
+    check_destination(out := Path(out))
+    sources, table = _read(spec, root, concepts, layout)
+    listings = [source.read() for source in sources]
+    for source, one in zip(sources, listings, strict=True):
+        if not is_read_ahead(source):
+            announce(source.title, one.labels, one.class_names, one.concepts.names)
+    listing = Listing.joined(listings)
     if table:
         listing = replace(listing, concepts=table.join(listing.full_names(), listing.labels, listing.class_names))
     write_pack(listing, out, PackOptions(max_side, skip_broken, shard_size, workers))
     return ImageSet.of(PackedSet(out))
 
 
-def _resolve_all(spec: Specs, root: Path | None) -> list[Source]:
-    specs = [spec] if isinstance(spec, str | Path) else list(spec)
-    if not specs:
-        raise DataError("No data was named. Give a folder, a list, a table, shards or a named set.")
-    return [resolve(str(one), None if root is None else Path(root).expanduser()) for one in specs]
+def _read(
+    spec: Specs, root: Path | None, concepts: Path | None, layout: Layout
+) -> tuple[list[Source], ConceptTable | None]:
+    sources = resolve_all(spec, root, layout)
+    check_layout(layout, sources, concepts)
+    return list(map(read_ahead, sources)), read_concept_table(Path(concepts), layout) if concepts else None
 
 
 def _cached(source: Source, skip_broken: bool, check: Callable[[Listing], None]) -> Path:
@@ -124,7 +140,9 @@ def _listing_state(listing: Listing) -> str:
     return digest.hexdigest()
 
 
-def _with_table(images: ImageSet, table: ConceptTable) -> ImageSet:
+def with_table(images: ImageSet, table: ConceptTable) -> ImageSet:
+    """The images with the table's concepts in place of their own."""
+
     def full_names() -> Iterable[tuple[str, str]]:
         for pack, row in map(images.locate, range(len(images))):
             yield pack.manifest.origin, pack.name(row)

@@ -32,6 +32,20 @@ class Data(Section):
     """Labelled images of the new domain, to report scores. They never train, stop or select."""
     concepts: str | None = None
     """A table of concepts by class or by image."""
+    image_column: str | None = None
+    """The column of image paths, in every table that has it. A list's fields go by number."""
+    label_column: str | list[str] | None = None
+    """The column of classes, several one-hot columns, or none."""
+    concept_columns: str | list[str] | None = None
+    """The only concept columns, or none. * stands for any text, and NAME::* gives a concept for each value."""
+    ignore_columns: str | list[str] | None = None
+    """Columns to leave out."""
+    present_values: str | list[str] | None = None
+    """Cells that mean that a concept is present, beside yes and true."""
+    absent_values: str | list[str] | None = None
+    """Cells that mean absent, such as -1."""
+    unknown_values: str | list[str] | None = None
+    """Cells that mean unknown, beside empty ones and NA."""
     extra_classes: list[str] = Field(default_factory=list)
     """Classes that other domains have and the source lacks, such as DomainNet's painting lacks t-shirt."""
     image_size: Annotated[int, Field(ge=8, le=2048)] | Literal["auto"] = "auto"

@@ -1,25 +1,30 @@
 """Concept tables with a row for each class or each image, joined to a set by name."""
 
+from array import array
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
+from itertools import compress
 from pathlib import Path
 
 import numpy as np
 
 from data_shards.errors import DataError, UnmatchedTableError, log, some_of
+from data_shards.layout import AUTOMATIC, Layout, flag
 from data_shards.names import loose, positions_of
-from data_shards.sources.labels import (
+from data_shards.sources.cells import Coding, whole_number
+from data_shards.sources.concept_columns import concept_columns, is_yes_or_no, read_concept_columns
+from data_shards.sources.headings import (
     CLASS_HEADINGS,
+    NAMES_SHOWN,
     PATH_HEADINGS,
-    distinct_rows,
-    is_prose,
-    read_concepts,
-    whole_number,
+    is_bookkeeping,
+    matching,
 )
+from data_shards.sources.labels import class_numbers, is_first_row
 from data_shards.sources.listing import Concepts
-from data_shards.sources.paths import normal_path
-from data_shards.sources.tables import NOT_CONCEPTS, is_yes_or_no, path_column
-from data_shards.sources.text import Table, heading, read_table
+from data_shards.sources.paths import normal_path, same_object
+from data_shards.sources.tables import ignored_in, path_column
+from data_shards.sources.text import Table, read_table
 
 _NO_ROW = -1
 
@@ -31,7 +36,7 @@ class ConceptTable:
     path: Path
     by_image: bool
     keys: list[str]
-    lines: list[int]
+    lines: Sequence[int]
     concepts: Concepts
 
     def join(
@@ -41,13 +46,17 @@ class ConceptTable:
         rows = self._rows_of_images(list(images)) if self.by_image else self._rows_of_classes(labels, class_names)
         if (absent := int((rows == _NO_ROW).sum())) and not quiet:
             log.warning("%s has no row for %d of %d images; their concepts are unknown", self.path, absent, len(rows))
+        spare = np.setdiff1d(np.arange(len(self.keys)), rows)
+        if len(spare) and not quiet:
+            example = f"{self.keys[spare[0]]!r} (line {self.lines[spare[0]]})"
+            log.info("%s: %d rows fit no image of this set, such as %s", self.path, len(spare), example)
         with_unknown_row = np.pad(self.concepts.values, ((0, 1), (0, 0)), constant_values=-1)
         return replace(self.concepts, values=with_unknown_row[rows])
 
     def _rows_of_classes(self, labels: np.ndarray, class_names: Sequence[str]) -> np.ndarray:
         if not class_names:
             raise UnmatchedTableError(f"{self.path} gives concepts by class, but the images have no classes.")
-        rows = positions_of(map(_class_key, class_names), self.keys)
+        rows = positions_of(_class_keys(class_names), self.keys)
         used = set(np.unique(labels).tolist())
         if absent := [name for label, name in enumerate(class_names) if rows[label] < 0 and label in used]:
             spare = [f"{key} (line {self.lines[row]})" for row, key in enumerate(self.keys) if row not in rows]
@@ -60,7 +69,7 @@ class ConceptTable:
 
     def _rows_of_images(self, images: list[tuple[str, str]]) -> np.ndarray:
         paths = [loose(f"{origin}/{name}") for origin, name in images]
-        keys = [loose(key) for key in self.keys]
+        keys = [same_object(loose(key), key) for key in self.keys]
         rows = self._match_endings(paths, keys)
         if (rows == _NO_ROW).all():  # such as ids without ".jpg"
             rows = self._match_endings([path.rpartition(".")[0] for path in paths], keys)
@@ -93,47 +102,57 @@ class ConceptTable:
         return rows
 
 
-def read_concept_table(path: Path) -> ConceptTable:
+def read_concept_table(path: Path, layout: Layout = AUTOMATIC) -> ConceptTable:
     """A table by image if a column holds paths, else by class. Its other columns are the concepts."""
-    table = read_table(path, (*PATH_HEADINGS, *CLASS_HEADINGS))
-    paths = path_column(table)
-    key = paths if paths is not None else _class_column(table)
-    others = [i for i in range(len(table.header)) if i != key]
-    columns = [i for i in others if heading(table.header[i]) not in NOT_CONCEPTS and not _holds_remarks(table, i)]
-    if unused := [table.header[i] for i in others if i not in columns and table.header[i]]:
-        log.info("%s: the columns %s are not read as concepts", path, some_of(unused))
-    if not columns or not table.rows:
-        raise DataError(f"{path} holds no concepts. It needs a header like 'class,striped,round' and rows below it.")
-    if all(whole_number(table.header[column]) in (0, 1) for column in columns):
+    named = (*layout.names("image_column"), *layout.names("label_column"))
+    whole = read_table(path, (*PATH_HEADINGS, *CLASS_HEADINGS, *named))
+    table, coding = whole.without(matching(whole.header, layout.names("ignore_columns"))), Coding(layout)
+    empty = DataError(
+        f"{path} holds no concepts. It needs a header like 'class,striped,round' and rows below it, with commas, "
+        f"semicolons or tabs between the cells; {flag('concept_columns')} names other columns."
+    )
+    if len(table.header) < 2 or not table.rows:
+        raise empty
+    paths, classes = path_column(table, layout), matching(table.header, layout.names("label_column"))
+    key = paths if paths is not None else classes[0] if len(classes) == 1 else _class_column(table)
+    if not (columns := concept_columns(table, {key, *classes}, layout, coding, only_concepts=True)):
+        raise empty
+    if all(whole_number(name) in (-1, 0, 1) for name in table.names(columns)):
         raise table.error(table.header_line, "the header is missing. Add a first row like 'class,striped,round'")
-    for line, cells in table.rows:
-        if not cells[key]:
-            raise table.error(line, "the row names no class or image. Add the name, or remove the row")
+    keys = list(table.cells(key))
+    if "" in keys:
+        problem = f"nothing under {table.header[key]!r}. Name the class or image, or remove the row"
+        raise table.error(table.rows.lines[keys.index("")], problem)
 
-    concepts = read_concepts(table, columns)
-    keys = [(_class_key if paths is None else normal_path)(cells[key]) for _, cells in table.rows]
-    lines = [line for line, _ in table.rows]
-    kept = distinct_rows(path, lines, list(map(loose, keys)), [values.tobytes() for values in concepts.values])
-    concepts = replace(concepts, values=concepts.values[kept])
-    return ConceptTable(path, paths is not None, [keys[row] for row in kept], [lines[row] for row in kept], concepts)
+    concepts = read_concept_columns(table, columns, coding)
+    keys = _class_keys(keys) if paths is None else [same_object(normal_path(cell), cell) for cell in keys]
+    spellings = [same_object(loose(cell), cell) for cell in keys]
+    kept = is_first_row(path, table.rows.lines, spellings, lambda row: concepts.values[row].tobytes())
+    log.info(
+        "%s: concepts by %s, from %r, in place of the set's own: %s; %s",
+        *(path, "class" if paths is None else "image", table.header[key], some_of(concepts.names, NAMES_SHOWN)),
+        ignored_in(whole, table.names([key, *columns])),
+    )
+    lines = array("q", compress(table.rows.lines, kept))
+    kept_concepts = replace(concepts, values=concepts.values[kept])
+    return ConceptTable(path, paths is not None, list(compress(keys, kept)), lines, kept_concepts)
 
 
 def _class_column(table: Table) -> int:
     """The column with a known heading, or else the first that is not a row number."""
     if (named := table.column(CLASS_HEADINGS)) is not None:
         return named
-    if is_yes_or_no(table, 0) and not all(cells[0].isdigit() for _, cells in table.rows):
-        raise table.error(table.header_line, "no column names a class or an image. Add one named 'class' or 'path'")
-    first_is_index = heading(table.header[0]) in NOT_CONCEPTS and all(cells[0].isdigit() for _, cells in table.rows)
-    second_is_text = len(table.header) > 1 and all(whole_number(cells[1]) is None for _, cells in table.rows)
-    return int(first_is_index and second_is_text)
+    first_is_digits = all(map(str.isdigit, table.cells(0)))
+    if is_yes_or_no(table, 0) and not first_is_digits:
+        raise table.error(
+            table.header_line,
+            f"no column names a class or an image. Add one named 'class' or 'path', or give {flag('label_column')}",
+        )
+    second_is_text = all(whole_number(cell) is None for cell in table.cells(1)) and not is_yes_or_no(table, 1)
+    return int(is_bookkeeping(table.header[0]) and first_is_digits and second_is_text)
 
 
-def _holds_remarks(table: Table, column: int) -> bool:
-    filled = [cells[column] for _, cells in table.rows if cells[column]]
-    return bool(filled) and all(map(is_prose, filled))
-
-
-def _class_key(name: str) -> str:
+def _class_keys(names: Sequence[str]) -> list[str]:
     """A spreadsheet turns the class 007 into 7 or 7.0."""
-    return name if (number := whole_number(name)) is None else str(number)
+    numbers = class_numbers(names)
+    return [str(numbers.get(name, name)) for name in names]

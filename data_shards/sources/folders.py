@@ -1,26 +1,48 @@
 """A folder for each class, or one flat folder of unlabelled images."""
 
 from collections import Counter
+from contextlib import suppress
 from pathlib import Path
 
 from data_shards.errors import DataError, log, some_of
 from data_shards.image_files import IMAGE_SUFFIXES, is_image_name, is_litter, walk_files
+from data_shards.layout import AUTOMATIC, Layout
 from data_shards.names import in_natural_order, loose, tidy
+from data_shards.sources.folder_tables import agrees_with_folders, own_table, read_own_table, warn_of_unread_labels
 from data_shards.sources.listing import Listing
 
 _SPLIT_NAMES = {"train", "training", "val", "valid", "validation", "test", "testing"}
 _HOLDER_NAMES = {"images", "imgs", "img", "photos", "data", "unlabeled", "unlabelled"}
 
 
-def read_folder(folder: Path) -> Listing:
-    """The first level of folders gives the classes; folders within a class belong to that class."""
+def read_folder(folder: Path, layout: Layout = AUTOMATIC, use_table: bool = True) -> Listing:
+    """A folder's images, with classes from its own table if it has one, or else from its folders."""
+    folder = folder.absolute()
     files = list(walk_files(folder))
     names = [name for name in files if is_image_name(name)]
     if not names:
         raise DataError(f"{folder} holds no images. Their names must end in {', '.join(IMAGE_SUFFIXES)}.")
-    if others := [name for name in files if not is_image_name(name)]:
+    others = [name for name in files if not is_image_name(name)]
+    table = own_table(folder, names, others) if use_table else None
+    if others := [name for name in others if table is None or folder / name != table]:
         log.info("%s: passing over files that are not named like images: %s", folder, some_of(others, 3))
+        if use_table:
+            warn_of_unread_labels(folder, others)
+    if table is None or (found := read_own_table(table, [folder / name for name in names], layout)) is None:
+        return _by_folders(folder, names)
+    tabled, account = found
+    with suppress(DataError):  # folders that cannot be classes leave only the table
+        if not layout.given() and (by_folder := _by_folders(folder, names)).class_names:
+            if agrees_with_folders(tabled, by_folder):
+                log.info("%s repeats the class folders and is not used; give it itself for its other columns", table)
+                return by_folder
+            log.warning("%s gives other classes than the folders. For the folders', write %s:folders", table, folder)
+    log.info("%s", account)
+    return tabled
 
+
+def _by_folders(folder: Path, names: list[str]) -> Listing:
+    """The first level of folders gives the classes; folders within a class belong to that class."""
     # An archive often unpacks into one folder that wraps the real one.
     while (inner := _only_folder(names)) and any(name.count("/") > 1 for name in names):
         folder, names = folder / inner, [name[len(inner) + 1 :] for name in names]

@@ -1,102 +1,119 @@
-"""Reading class labels and concept values from cells, and refusing rows that contradict each other."""
+"""Reading class labels and concept values from columns, and refusing rows that contradict each other."""
 
 import re
 from collections import Counter
-from collections.abc import Hashable, Sequence
-from functools import lru_cache
+from collections.abc import Callable, Collection, Hashable, Sequence
+from itertools import islice
 from pathlib import Path
-from typing import cast
 
 import numpy as np
 
 from data_shards.errors import DataError, log, some_of
+from data_shards.layout import EACH_VALUE, flag
 from data_shards.names import in_natural_order, loose
+from data_shards.sources.cells import BLANKS, INVALID, USUAL_CODING, Coding, number
+from data_shards.sources.cells import concept_value as concept_value
+from data_shards.sources.cells import is_prose as is_prose
+from data_shards.sources.cells import whole_number as whole_number
 from data_shards.sources.listing import Concepts
 from data_shards.sources.text import Table
 
-PATH_HEADINGS = (
-    *("path", "image path", "img path", "file path", "filename", "image filename", "img filename", "file"),
-    *("image file", "image name", "image", "img", "photo", "image id"),
-)
-CLASS_HEADINGS = ("class name", "label name", "label", "class", "class label", "category", "labels", "y", "target")
-PART_HEADINGS = ("split", "domain")
-OTHER_HEADINGS = (
-    *("", "id", "index", "unnamed 0", "row", "img id", "class id", "label id", "fold", "width", "height"),
-    *("note", "notes", "comment", "comments", "description", "source", "url", "date"),
-)
-
-_UNKNOWN = {"", "?", "na", "n/a", "#n/a", "nan", "null", "<na>"}
-_WORDS = {
-    **dict.fromkeys(("yes", "y", "true", "t", "present"), 1),
-    **dict.fromkeys(("no", "n", "false", "f", "absent"), 0),
-    **dict.fromkeys((*_UNKNOWN, "unknown"), -1),
-}
-_WHOLE_NUMBER = re.compile(r"\+?(-?[0-9]{1,18})(?:[.,]0+)?(?:[eE]\+00)?")
+_THOUSANDS = re.compile(r"[+-]?[1-9][0-9]{0,2}[.,]000")
 
 
-@lru_cache(maxsize=4096)
-def whole_number(cell: str) -> int | None:
-    """The integer in a cell, also when a spreadsheet wrote it as 3.0 or 3,0."""
-    return int(match[1]) if (match := _WHOLE_NUMBER.fullmatch(cell)) else None
-
-
-@lru_cache(maxsize=4096)
-def concept_value(cell: str) -> int | None:
-    """1 for present, 0 for absent, -1 for unknown, and None for anything else."""
-    if cell.casefold() in _WORDS:
-        return _WORDS[cell.casefold()]
-    number = _number(cell)
-    return int(number == 1) if number in (0, 1) else None
-
-
-def is_prose(cell: str) -> bool:
-    """Whether a cell is neither a concept value nor an attempt at one, such as 0.5 or a tick."""
-    return len(cell) > 1 and concept_value(cell) is None and _number(cell) is None
-
-
-def _number(cell: str) -> float | None:
-    try:
-        return float(cell.replace(",", "."))
-    except ValueError:
-        return None
-
-
-def read_concepts(table: Table, columns: Sequence[int]) -> Concepts:
+def read_concepts(table: Table, columns: Sequence[int], coding: Coding = USUAL_CODING) -> Concepts:
     """The concepts in these columns, named by their headings."""
-    names = [table.header[column] for column in columns]
+    check_distinct_names(table, table.names(columns))
+    values = np.empty((len(table.rows), len(columns)), np.int8)
+    for k, column in enumerate(columns):
+        values[:, k] = concept_values(table, column, coding)
+    return Concepts.named(table.names(columns), values)
+
+
+def check_distinct_names(table: Table, names: Sequence[str]) -> None:
     if repeated := [name for name, count in Counter(map(loose, names)).items() if count > 1]:
         raise table.error(table.header_line, f"two columns are named {some_of(repeated)}. Rename or remove one")
-    values = np.empty((len(table.rows), len(columns)), np.int8)
-    for i, (line, cells) in enumerate(table.rows):
-        row = [concept_value(cells[column]) for column in columns]
-        if None in row:
-            column = columns[row.index(None)]
-            problem = f"{cells[column]!r} under {table.header[column]!r} is not a concept value"
-            raise table.error(line, f"{problem}. Write 1 or yes, 0 or no, or nothing for unknown")
-        values[i] = cast(list[int], row)
-    return Concepts.named(names, values)
 
 
-def number_classes(cells: Sequence[str]) -> tuple[np.ndarray, tuple[str, ...]]:
-    """Labels and class names from a column. Spellings that differ only in case are one class; blank is unknown."""
-    spelling: dict[str, str] = {}
-    name_of = {}
-    for cell, _ in Counter(cells).most_common():
-        number = whole_number(cell)
-        if cell.casefold() not in _UNKNOWN and number != -1:
-            name = re.sub(r"[.,eE].*", "", cell) if number is not None else cell
-            name_of[cell] = spelling.setdefault(loose(name) if number is None else str(number), name)
-    class_names = in_natural_order(spelling.values())
-    numbers = {name: number for number, name in enumerate(class_names)}
-    return np.array([numbers[name_of[cell]] if cell in name_of else -1 for cell in cells], np.int64), class_names
+def concept_values(table: Table, column: int, coding: Coding) -> np.ndarray:
+    """int8 [N], from a column in which every cell must be a concept value."""
+    values = np.fromiter(map(coding.meaning, table.cells(column)), np.int8, len(table.rows))
+    if not (invalid := values == INVALID).any():
+        return values
+    row, name = int(invalid.argmax()), table.header[column]
+    cell = next(islice(table.cells(column), row, None))
+    if number(cell) == -1:
+        mend = (
+            "It means absent in a 1/-1 coding, and unknown in others. "
+            f"Give {flag('absent_values', '-1')} or {flag('unknown_values', '-1')}"
+        )
+    else:
+        mend = (
+            f"Write 1 or yes, 0 or no, or nothing for unknown; or list it in {flag('present_values')}, "
+            f"--absent-values or --unknown-values. For a group::value concept for each of the column's values, give "
+            f"{flag('concept_columns', name + EACH_VALUE, '*')}; to leave the column out, {flag('ignore_columns')}"
+        )
+    raise table.error(table.rows.lines[row], f"{cell!r} under {name!r} is not a concept value. {mend}")
+
+
+def class_numbers(cells: Collection[str]) -> dict[str, int]:
+    """The cells that are whole numbers. 1,000 is not the class 1, unless the column is written to three decimals."""
+    numbers = {cell: value for cell in cells if (value := whole_number(cell)) is not None}
+    if all(cell.endswith(".000") for cell in numbers) or {"0.000", "0,000"} & set(numbers):
+        return numbers
+    return {cell: value for cell, value in numbers.items() if not _THOUSANDS.fullmatch(cell)}
+
+
+def number_classes(cells: Collection[str], file: Path | str | None = None) -> tuple[np.ndarray, tuple[str, ...]]:
+    """Labels and class names from a column. Spellings that differ only in case are one class; blank is unknown.
+
+    Given the `file`, it says which spellings it joined and which it took for unknown.
+    """
+    counts = Counter(cells)
+    numbers = class_numbers(counts)
+    spellings: dict[str, list[str]] = {}
+    for cell, _ in counts.most_common():
+        if cell.casefold() not in BLANKS and numbers.get(cell) != -1:
+            spellings.setdefault(str(numbers[cell]) if cell in numbers else loose(cell), []).append(cell)
+    by_name = {
+        re.sub(r"[.,eE].*", "", alike[0]) if alike[0] in numbers else alike[0]: alike for alike in spellings.values()
+    }
+    class_names = in_natural_order(by_name)
+    label_of = dict.fromkeys(counts, -1) | {cell: i for i, name in enumerate(class_names) for cell in by_name[name]}
+    if file and (joined := [" = ".join(map(repr, alike)) for alike in by_name.values() if len(alike) > 1]):
+        more = f" and {len(joined) - 8:,} more" if len(joined) > 8 else ""
+        log.warning(
+            "%s: these spellings are one class; rename any that is not: %s%s", file, ", ".join(joined[:8]), more
+        )
+    if file and class_names and (blanks := [cell for cell, label in label_of.items() if cell and label < 0]):
+        log.warning("%s: %s is read as no class; rename it if it is one", file, some_of(blanks))
+    return np.fromiter(map(label_of.__getitem__, cells), np.int64), class_names
+
+
+def same_classes(first: np.ndarray, second: np.ndarray) -> bool:
+    """Whether two labellings differ in nothing but how they number the classes."""
+    pairs = np.unique((first + 1) * (second.max() + 2) + second + 1)
+    return len(pairs) == len(np.unique(first)) == len(np.unique(second)) and np.array_equal(first < 0, second < 0)
 
 
 def distinct_rows(file: Path, lines: Sequence[int], keys: Sequence[str], facts: Sequence[Hashable]) -> list[int]:
     """The first row of each key. A key that comes again with other facts is refused, naming both lines."""
+    return np.flatnonzero(is_first_row(file, lines, keys, facts.__getitem__)).tolist()
+
+
+def is_first_row(file: Path, lines: Sequence[int], keys: Sequence[str], facts: Callable[[int], Hashable]) -> np.ndarray:
+    """`distinct_rows` as a mask, for millions of rows: only those whose hashes repeat are compared."""
+    hashes = np.fromiter(map(hash, keys), np.int64, len(keys))
+    ordered = np.sort(hashes)
     first: dict[str, int] = {}
-    for row, key in enumerate(keys):
-        if facts[earlier := first.setdefault(key, row)] != facts[row]:
-            raise DataError(f"{file}, lines {lines[earlier]} and {lines[row]}: {key!r} has two labellings. Keep one.")
-    if repeats := len(keys) - len(first):
+    kept = np.ones(len(keys), bool)
+    for row in map(int, np.flatnonzero(np.isin(hashes, ordered[1:][ordered[1:] == ordered[:-1]]))):
+        earlier = first.setdefault(keys[row], row)
+        if facts(earlier) != facts(row):
+            raise DataError(
+                f"{file}, lines {lines[earlier]} and {lines[row]}: {keys[row]!r} has two labellings. Keep one."
+            )
+        kept[row] = earlier == row
+    if repeats := int((~kept).sum()):
         log.warning("%s: %d rows repeat an earlier one and count once", file, repeats)
-    return list(first.values())
+    return kept

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -27,6 +27,21 @@ ImageReference = str | Member | np.ndarray
 """A file's path, a place in an archive, or uint8 pixels."""
 
 
+class FilesBelow(Sequence[str]):
+    """Whole paths, made when asked for: millions of them would take more memory than all else."""
+
+    def __init__(self, folder: Path, names: Sequence[str]) -> None:
+        self._prefix, self._names = f"{folder}/", names
+
+    def __len__(self) -> int:
+        return len(self._names)
+
+    def __getitem__(self, index: Any) -> Any:
+        if isinstance(index, slice):
+            return [self._prefix + name for name in self._names[index]]
+        return self._prefix + self._names[index]
+
+
 @dataclass(frozen=True)
 class Concepts:
     """Named concepts and their values: int8 [N, K], where -1 is unknown."""
@@ -38,7 +53,8 @@ class Concepts:
     @staticmethod
     def named(names: Sequence[str], values: np.ndarray) -> "Concepts":
         """A name of the form `group::value` puts its concept in that group."""
-        return Concepts(tuple(names), tuple(name.split("::")[0].strip() for name in names), values.astype(np.int8))
+        groups = tuple(name.split("::")[0].strip() for name in names)
+        return Concepts(tuple(names), groups, values.astype(np.int8, copy=False))
 
     @staticmethod
     def none(count: int) -> "Concepts":
@@ -71,7 +87,7 @@ class Listing:
         return Listing(
             origin_of(folder),
             [printable(name) for name in names],
-            [f"{folder}/{name}" for name in names],
+            FilesBelow(folder, names),
             np.asarray(labels, np.int64),
             tuple(map(printable, class_names)),
             concepts or Concepts.none(len(names)),
@@ -118,6 +134,10 @@ class Source:
     """The few files that decide the content, fetched if need be. With them the cache is checked without `read`."""
     packed: Callable[[], Path] | None = None
     """The folder of a source that is packed already, fetched if need be."""
+    headings: Callable[[], Sequence[str]] | None = None
+    """The names of a table's columns, or the numbers of a list's fields."""
+    title: str = ""
+    """What the user called it."""
 
 
 def origin_of(folder: Path) -> str:

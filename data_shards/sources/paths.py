@@ -1,12 +1,13 @@
 """Finds the files that a list or a table names."""
 
+import os
 import posixpath
 import re
 from collections.abc import Sequence
 from functools import cache
 from pathlib import Path
 
-from data_shards.errors import DataError, some_of
+from data_shards.errors import DataError, log, some_of
 from data_shards.image_files import is_image_name
 from data_shards.names import loose
 
@@ -37,6 +38,7 @@ def image_folders(file: Path, roots: Sequence[Path]) -> list[Path]:
     beside = file.absolute().parent
     folders = [beside, beside / file.stem, beside / "images", *beside.parents[:_LEVELS_ABOVE]]
     folders += [root / inner for root in roots for inner in ("", beside.name, *USUAL_FOLDERS)]
+    folders.append(beside.parent / "images")
     return list(dict.fromkeys(folder.absolute() for folder in folders if folder.absolute().parent != folder.absolute()))
 
 
@@ -46,37 +48,87 @@ def normal_path(written: str) -> str:
 
 
 def locate(file: Path, entries: Sequence[tuple[int, str]], folders: Sequence[Path]) -> tuple[Path, list[str]]:
+    """`find_files` for pairs of a line number and a path."""
+    return find_files(file, [line for line, _ in entries], [written for _, written in entries], folders)
+
+
+def find_files(
+    file: Path, lines: Sequence[int], written: Sequence[str], folders: Sequence[Path]
+) -> tuple[Path, list[str]]:
     """Picks the folder that holds the paths on these lines of `file`, and spells each as it is on disk.
 
     A path that is missing stays as written, for `pack` to report with the rest.
     """
-    if not entries:
+    if not written:
         raise DataError(f"{file} names no images of the part asked for. Use the whole file.")
-    paths = [normal_path(written) for _, written in entries]
-    for (line, written), path in zip(entries, paths, strict=True):
+    paths = [same_object(normal_path(path), path) for path in written]
+    for row, path in enumerate(paths):
         if path == ".." or path.startswith("../"):
-            raise _leaves(file, line, written)
+            raise _leaves(file, lines[row], written[row])
     finders = [_Finder(folder) for folder in folders if folder.is_dir()]
+    finder = _best(file, finders, _spread(paths))
+    if finder is None and (moved := _without_foreign_start(file, paths, finders)):
+        finder, paths = moved
     # Probing a few is quick; all are tried only for a list whose images are nearly all absent.
-    for probes in (paths[:: max(1, len(paths) // _PROBES)], paths):
-        hits = [sum(finder.find(path) is not None for path in probes) for finder in finders]
-        if any(hits):
-            finder = finders[hits.index(max(hits))]
-            break
-    else:
+    if (finder := finder or _best(file, finders, paths)) is None:
         if _is_absolute(paths[0]):
-            raise _leaves(file, *entries[0])
+            raise _leaves(file, lines[0], written[0])
         raise DataError(
-            f"{file}: none of its images was found, such as {paths[0]!r} (line {entries[0][0]}). Looked in "
+            f"{file}: none of its images was found, such as {paths[0]!r} (line {lines[0]}). Looked in "
             f"{some_of(str(finder.folder) for finder in finders) or folders[0]}. Put them in one of these, "
             "or name their folder with --root (data.root in training)."
         )
-    names = []
-    for (line, written), path in zip(entries, paths, strict=True):
+    for row, path in enumerate(paths):
         if (inside := finder.relative(path)) is None:
-            raise _leaves(file, line, written)
-        names.append(finder.find(path) or inside)
-    return finder.folder, names
+            raise _leaves(file, lines[row], written[row])
+        paths[row] = same_object(finder.find(path) or inside, path)
+    return finder.folder, paths
+
+
+def finds_any(written: Sequence[str], folders: Sequence[Path]) -> bool:
+    """Whether one of the folders holds one of these paths."""
+    finders = [_Finder(folder) for folder in folders if folder.is_dir()]
+    return any(finder.find(normal_path(path)) for finder in finders for path in written)
+
+
+def same_object(new: str, old: str) -> str:
+    """`new`, without a second copy in memory if it equals `old`."""
+    return old if new == old else new
+
+
+def _spread(paths: Sequence[str]) -> Sequence[str]:
+    return paths[:: max(1, len(paths) // _PROBES)]
+
+
+def _best(file: Path, finders: Sequence["_Finder"], probes: Sequence[str]) -> "_Finder | None":
+    """The first of the folders that hold most of the probes."""
+    hits = [sum(finder.find(path) is not None for path in probes) for finder in finders]
+    if not any(hits):
+        return None
+    best, *rivals = (finder for finder, count in zip(finders, hits, strict=True) if count == max(hits))
+    probe, name = next((path, name) for path in probes if (name := best.find(path)))
+    for rival in rivals:
+        if (other := rival.find(probe)) and (rival.folder / other).resolve() != (best.folder / name).resolve():
+            log.warning(
+                "%s: its images are taken from %s, but %s has files of the same names. For those, start the paths "
+                "with that folder",
+                *(file, best.folder, rival.folder),
+            )
+    return best
+
+
+def _without_foreign_start(
+    file: Path, paths: Sequence[str], finders: Sequence["_Finder"]
+) -> tuple["_Finder", list[str]] | None:
+    """Finds the images of a table that was written on another machine, below the folders that all its paths share."""
+    if not all(map(_is_absolute, paths)) or any(map(os.path.lexists, _spread(paths))):
+        return None
+    shared = os.path.commonprefix([min(paths), max(paths)])  # noqa: RUF071 - it is cut at its slashes below
+    for end in [match.end() for match in re.finditer("/", shared)][:_DEEPEST]:
+        if finder := _best(file, finders, [path[end:] for path in _spread(paths)]):
+            log.warning("%s: its paths start with %r, which is read as %s", file, shared[:end], finder.folder)
+            return finder, [path[end:] for path in paths]
+    return None
 
 
 def _is_absolute(path: str) -> bool:
@@ -93,7 +145,7 @@ class _Finder:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self._prefix = f"{folder}/"
-        self._entries = cache(self._list)
+        self._listed: dict[str, tuple[set[str], dict[str, list[str]]]] = {}
         self._subfolder = cache(self._find)
 
     def relative(self, path: str) -> str | None:
@@ -109,7 +161,13 @@ class _Finder:
         above, _, name = path.rpartition("/")
         if (parent := self._subfolder(above) if above else "") is None:
             return None
-        exact, similar = self._entries(parent)
+        if parent not in self._listed:
+            # An index of the folder costs far more memory than its names, so it waits for the first miss.
+            as_written = f"{parent}/{name}" if parent else name
+            if name not in ("", ".", "..") and os.path.lexists(self._prefix + as_written):
+                return as_written
+            self._listed[parent] = self._list(parent)
+        exact, similar = self._listed[parent]
         if name not in exact:
             spellings = (loose(name), *_OTHER_NAMES.get(loose(name), ()))
             matches = next((similar[spelling] for spelling in spellings if spelling in similar), [])

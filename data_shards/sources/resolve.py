@@ -3,20 +3,23 @@
 import difflib
 import re
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from data_shards.errors import DataError, some_of
 from data_shards.image_files import is_image_name, is_litter, walk_files
+from data_shards.layout import AUTOMATIC, Layout
 from data_shards.manifest import MANIFEST_FILE, SAMPLES_FILE, is_packed
 from data_shards.sources import birds, demo, digits, shards, skincon
+from data_shards.sources.folder_tables import own_table_headings
 from data_shards.sources.folders import read_folder, read_unlabelled_folder
-from data_shards.sources.labels import PATH_HEADINGS
+from data_shards.sources.headings import PATH_HEADINGS, heading
 from data_shards.sources.listing import Source
-from data_shards.sources.lists import read_list
+from data_shards.sources.lists import list_headings, read_list
 from data_shards.sources.paths import image_folders
-from data_shards.sources.tables import read_image_table
-from data_shards.sources.text import heading, read_text
+from data_shards.sources.records import spaced_header
+from data_shards.sources.tables import UNLABELLED_PARTS, read_image_table, table_headings
+from data_shards.sources.text import first_lines
 from data_shards.storage import RECEIPTS_FOLDER, cache_folder
 
 _TABLE_SUFFIXES = (".csv", ".tsv", ".tab")
@@ -75,19 +78,19 @@ NAMED_SETS = (
 )
 
 
-def resolve(spec: str, root: Path | None) -> Source:
+def resolve(spec: str, root: Path | None, layout: Layout = AUTOMATIC) -> Source:
     """A relative path is looked for under `root`, then in the working directory."""
     if not spec.strip():
         raise DataError("The data's path is empty. Give a folder, a list, a table, shards or a named set.")
     if re.match(r"pipe:|[A-Za-z][A-Za-z0-9+]*://", spec):
         return shards.url_source(spec)
     try:
-        return _resolve_local(spec, [root.absolute()] if root else [])
+        return _resolve_local(spec, [root.absolute()] if root else [], layout)
     except (OSError, RuntimeError) as error:
         raise DataError(f"Cannot read {spec}: {error}.") from None
 
 
-def _resolve_local(spec: str, roots: list[Path]) -> Source:
+def _resolve_local(spec: str, roots: list[Path], layout: Layout) -> Source:
     places = [*roots, Path.cwd()]
 
     def find(text: str) -> Path | None:
@@ -101,7 +104,7 @@ def _resolve_local(spec: str, roots: list[Path]) -> Source:
         if name.casefold() in (named.name, named.folders[0]) and (source := _named(named, part, path, roots, places)):
             return source
     if path:
-        return _recognise(path, part or None, roots)
+        return _recognise(path, part or None, roots, layout)
     if re.search(r"[{}*]", spec) and (tars := shards.local_tars(spec, places)):
         return shards.tar_source(tars)
     raise DataError(_not_found(name or spec, places))
@@ -122,7 +125,7 @@ def _named(named: NamedSet, part: str, path: Path | None, roots: list[Path], pla
     )
 
 
-def _recognise(path: Path, part: str | None, roots: Sequence[Path]) -> Source:
+def _recognise(path: Path, part: str | None, roots: Sequence[Path], layout: Layout) -> Source:
     if path.name == MANIFEST_FILE and is_packed(path.parent):
         path = path.parent
     if path.is_dir() and is_packed(path):
@@ -132,15 +135,17 @@ def _recognise(path: Path, part: str | None, roots: Sequence[Path]) -> Source:
             return named.open(path, part, roots)
         if own_part := named.part_of(path):
             return named.open(path.parent, part or own_part, roots)
-    return _recognise_folder(path, part, roots) if path.is_dir() else _recognise_file(path, part, roots)
+    return (_recognise_folder if path.is_dir() else _recognise_file)(path, part, roots, layout)
 
 
-def _recognise_folder(folder: Path, part: str | None, roots: Sequence[Path]) -> Source:
+def _recognise_folder(folder: Path, part: str | None, roots: Sequence[Path], layout: Layout) -> Source:
     identity = str(folder.resolve())
-    if part in ("unlabelled", "unlabeled"):
+    if part in UNLABELLED_PARTS:
         return Source(f"{identity}:unlabelled", lambda: read_unlabelled_folder(folder))
     if part and (folder / part).is_dir():
-        return _recognise(folder / part, None, roots)
+        return _recognise(folder / part, None, roots, layout)
+    if part == "folders":
+        return Source(identity, lambda: read_folder(folder, use_table=False))
     if (folder / RECEIPTS_FOLDER).is_dir():
         raise DataError(f"{folder} is only partly packed. Run the same pack command again to finish it.")
     if (folder / SAMPLES_FILE).exists():
@@ -149,18 +154,26 @@ def _recognise_folder(folder: Path, part: str | None, roots: Sequence[Path]) -> 
     tars = [folder / name for name in names if _is_tar(name)]
     if tars and not any(map(is_image_name, walk_files(folder))):
         return _without_parts(shards.tar_source(tars), folder, part)
-    return _without_parts(Source(identity, lambda: read_folder(folder)), folder, part)
+    source = Source(identity, lambda: read_folder(folder, layout), headings=lambda: own_table_headings(folder, layout))
+    return _without_parts(source, folder, part)
 
 
-def _recognise_file(file: Path, part: str | None, roots: Sequence[Path]) -> Source:
+def _recognise_file(file: Path, part: str | None, roots: Sequence[Path], layout: Layout) -> Source:
     suffix, folders = file.suffix.lower(), image_folders(file, roots)
-    identity = f"{' '.join(map(str, roots))} {file.resolve()}"
+    identity = f"{layout.given() or ''}{' '.join(map(str, roots))} {file.resolve()}"
     if _is_tar(file.name):
         return _without_parts(shards.tar_source([file]), file, part)
-    if suffix in _TABLE_SUFFIXES or (suffix in _LIST_SUFFIXES and _has_table_header(file)):
-        return Source(f"{identity}:{part or ''}", lambda: read_image_table(file, folders, part))
+    if suffix in _TABLE_SUFFIXES or (suffix in _LIST_SUFFIXES and _has_table_header(file, layout)):
+        return Source(
+            f"{identity}:{part or ''}",
+            lambda: read_image_table(file, folders, part, layout),
+            headings=lambda: table_headings(file, layout),
+        )
     if suffix in _LIST_SUFFIXES:
-        return _without_parts(Source(identity, lambda: read_list(file, folders)), file, part)
+        if part in UNLABELLED_PARTS:
+            part, layout = None, replace(layout, label_column=())
+        source = Source(identity, lambda: read_list(file, folders, layout), headings=lambda: list_headings(file))
+        return _without_parts(source, file, part)
     if is_image_name(file.name):
         raise DataError(f"{file} is a single image. Give the folder that holds the images.")
     raise DataError(
@@ -173,10 +186,12 @@ def _is_tar(name: str) -> bool:
     return name.lower().endswith(shards.TAR_SUFFIXES)
 
 
-def _has_table_header(file: Path) -> bool:
-    known = set(map(heading, PATH_HEADINGS))
-    rows = (re.split(r"[,;\t|]", line) for line in read_text(file)[:20_000].split("\n")[:20])
-    return any(
+def _has_table_header(file: Path, layout: Layout) -> bool:
+    named = [name for name in (*layout.names("image_column"), *layout.names("label_column")) if not name.isdecimal()]
+    known, lines = set(map(heading, (*PATH_HEADINGS, *named))), first_lines(file)
+    # A row of data may have a class such as "photo", but it also names an image.
+    rows = ([cell.strip("\"' \n") for cell in re.split(r"[,;\t|]", line)] for line in lines[:20])
+    return bool(spaced_header(lines)) or any(
         len(cells) > 1 and known & set(map(heading, cells)) and not any(map(is_image_name, cells)) for cells in rows
     )
 

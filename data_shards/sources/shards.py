@@ -31,6 +31,8 @@ MAX_SHARDS = 100_000
 _LABEL_SUFFIXES = ("cls", "cls2", "class", "label")
 _LABEL_FIELDS = ("label", "cls", "class")
 _MAX_ANNOTATION_BYTES = 2**20
+# The cache answers for tars without reading them, so this must change whenever their labels are read differently.
+_READER = "labels-2"
 
 
 def packed_source(identity: str, folder: Callable[[], Path]) -> Source:
@@ -56,7 +58,7 @@ def local_tars(pattern: str, places: Sequence[Path]) -> list[Path]:
 
 def tar_source(paths: Sequence[Path]) -> Source:
     """Local tar files."""
-    identity = " ".join(str(path.resolve()) for path in paths)
+    identity = " ".join([_READER, *(str(path.resolve()) for path in paths)])
     return Source(identity, lambda: _tar_listing(paths, origin_of(paths[0].parent)), lambda: paths)
 
 
@@ -82,7 +84,7 @@ def url_source(url: str) -> Source:
             error.path.unlink(missing_ok=True)  # our own copy; kept, it would hide the mended shard
             raise
 
-    return Source(f"{_kept_at(url).name} {shown(url)}", read, files)
+    return Source(f"{_READER} {_kept_at(url).name} {shown(url)}", read, files)
 
 
 def _expanded(pattern: str) -> list[str]:
@@ -166,7 +168,7 @@ def _tar_listing(paths: Sequence[Path], origin: str) -> Listing:
         )
     if bare:
         log.info("%s has no .cls or .json labels, so its images are unlabelled; unpack a tar of class folders", origin)
-    labels, class_names = number_classes([sample.label or "" for sample in samples])
+    labels, class_names = number_classes([sample.label or "" for sample in samples], origin)
     names = [printable(f"{sample.shard.name}/{sample.name}") for sample in samples]
     return Listing(origin, names, [sample.image for sample in samples], labels, class_names, Concepts.none(len(names)))
 

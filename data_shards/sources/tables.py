@@ -1,69 +1,111 @@
 """A CSV or TSV table with a row for each image: its path, and perhaps its class and concepts."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
-from pathlib import Path
+from itertools import chain, compress, islice
+from pathlib import Path, PurePosixPath
 
-from data_shards.errors import DataError, log, some_of
+import numpy as np
+
+from data_shards.errors import DataError, log, plain, some_of
 from data_shards.image_files import is_image_name
+from data_shards.layout import AUTOMATIC, Layout, flag
 from data_shards.names import loose
-from data_shards.sources.labels import (
-    CLASS_HEADINGS,
-    OTHER_HEADINGS,
-    PART_HEADINGS,
-    PATH_HEADINGS,
-    concept_value,
-    distinct_rows,
-    number_classes,
-    read_concepts,
-)
+from data_shards.sources.cells import Coding
+from data_shards.sources.class_columns import class_columns, read_classes
+from data_shards.sources.concept_columns import concept_columns, read_concept_columns
+from data_shards.sources.concept_columns import is_yes_or_no as is_yes_or_no
+from data_shards.sources.headings import CLASS_HEADINGS, NAMES_SHOWN, PART_HEADINGS, PATH_HEADINGS, matching
+from data_shards.sources.labels import is_first_row
 from data_shards.sources.listing import Listing
-from data_shards.sources.paths import locate
-from data_shards.sources.text import Table, heading, read_table
+from data_shards.sources.paths import find_files, normal_path
+from data_shards.sources.rows import Rows
+from data_shards.sources.text import Table, read_table, some_lines
 
-NOT_CONCEPTS = frozenset(map(heading, (*PATH_HEADINGS, *CLASS_HEADINGS, *PART_HEADINGS, *OTHER_HEADINGS)))
+UNLABELLED_PARTS = ("unlabelled", "unlabeled")
+_PROBED_ROWS = 20
 
 
-def read_image_table(file: Path, folders: Sequence[Path], part: str | None = None) -> Listing:
+def read_image_table(
+    file: Path, folders: Sequence[Path], part: str | None = None, layout: Layout = AUTOMATIC
+) -> Listing:
     """Reads a table whose images lie in one of `folders`. `part` keeps the rows of one split or domain."""
-    table = _rows_of_part(_with_header(read_table(file, PATH_HEADINGS)), part)
-    if (paths := path_column(table)) is None and (paths := table.column(["id", "name"])) is None:
+    listing, account = listing_and_account(file, folders, part, layout)
+    log.info("%s", account)
+    return listing
+
+
+def listing_and_account(file: Path, folders: Sequence[Path], part: str | None, layout: Layout) -> tuple[Listing, str]:
+    """The table's images, and a line that says how they were read."""
+    whole = _with_header(read_table(file, (*PATH_HEADINGS, *layout.names("image_column"))))
+    table, coding = whole.without(matching(whole.header, layout.names("ignore_columns"))), Coding(layout)
+    if part in UNLABELLED_PARTS and not _is_in_part(table, part).any():
+        part, layout = None, replace(layout, label_column=())
+    if (paths := path_column(table, layout)) is None and (paths := table.column(["id", "name"])) is None:
         problem = f"no column holds image paths; there are {some_of(table.header)}"
-        raise table.error(table.header_line, f"{problem}. Name that column 'path'")
-    classes = table.column(CLASS_HEADINGS)
-    unnamed = [i for i, name in enumerate(table.header) if i != paths and heading(name) not in NOT_CONCEPTS]
-    columns = [i for i in unnamed if _looks_like_concept(table, i)]
-    if unused := [table.header[i] for i in unnamed if i not in columns]:
-        hint = "" if classes is not None else "; the images are unlabelled, as no column is named 'label' or 'class'"
-        log.warning("%s: passing over the columns %s, which do not hold yes or no%s", file, some_of(unused), hint)
+        raise table.error(table.header_line, f"{problem}. Name that column 'path', or give {flag('image_column')}")
+    # Columns are judged on all rows, so that every part of a table has the same concepts.
+    classes = class_columns(table, paths, layout, coding)
+    columns = concept_columns(table, {paths, *classes}, layout, coding)
+    used = table.names([paths, *classes, *columns, *(table.columns(PART_HEADINGS) if part else ())])
+    table = _rows_of_part(table, part)
 
-    for line, cells in table.rows:
-        if not cells[paths]:
-            raise table.error(line, f"nothing under {table.header[paths]!r}. Add the image's path, or remove the row")
-    concepts = read_concepts(table, columns)
-    if columns:
-        log.info("%s: reading the columns %s as concepts", file, some_of(concepts.names))
-    labels, class_names = number_classes(["" if classes is None else cells[classes] for _, cells in table.rows])
-    folder, names = locate(file, [(line, cells[paths]) for line, cells in table.rows], folders)
-    facts = [(label, values.tobytes()) for label, values in zip(labels.tolist(), concepts.values, strict=True)]
-    kept = distinct_rows(file, [line for line, _ in table.rows], names, facts)
-    concepts = replace(concepts, values=concepts.values[kept])
-    return Listing.of_files(folder, [names[row] for row in kept], labels[kept], class_names, concepts)
+    written = list(table.cells(paths))
+    if "" in written:
+        problem = f"nothing under {table.header[paths]!r}. Add the image's path, or remove the row"
+        raise table.error(table.rows.lines[written.index("")], problem)
+    concepts = read_concept_columns(table, columns, coding)
+    labels, class_names = read_classes(table, classes, coding)
+    folder, names = find_files(file, table.rows.lines, written, folders)
+    del written
+    kept = is_first_row(file, table.rows.lines, names, lambda row: (labels[row], concepts.values[row].tobytes()))
+    kept_concepts = concepts if kept.all() else replace(concepts, values=concepts.values[kept])
+    listing = Listing.of_files(folder, list(compress(names, kept)), labels[kept], class_names, kept_concepts)
+
+    one_hot = "the one-hot columns " * (len(classes) > 1)
+    account = [
+        f"images from {table.header[paths]!r}, in {plain(str(folder))}",
+        f"classes from {one_hot}{some_of(table.names(classes), NAMES_SHOWN)}" if classes else "no class column",
+        f"concepts from {some_of(table.names(columns), NAMES_SHOWN)}" if columns else "no concept column",
+        *([f"{len(table.rows):,} of {len(whole.rows):,} rows are of the part {part!r}"] if part else []),
+        ignored_in(whole, used),
+    ]
+    return listing, f"{file}: {'; '.join(account)}"
 
 
-def path_column(table: Table) -> int | None:
+def ignored_in(table: Table, used: Collection[str]) -> str:
+    """Names the columns and lines that were not read."""
+    names = [
+        name or f"column {column + 1}"
+        for column, name in enumerate(table.header)
+        if name not in used and (name or any(table.cells(column)))
+    ]
+    parts = [some_of(names, NAMES_SHOWN), table.passed_over and f"{some_lines(table.passed_over)} (titles, comments)"]
+    return f"ignored: {' and '.join(str(part) for part in parts if part) or 'nothing'}"
+
+
+def table_headings(file: Path, layout: Layout) -> list[str]:
+    """The columns' names, without reading the whole table."""
+    keys = (*PATH_HEADINGS, *CLASS_HEADINGS, *layout.names("image_column"), *layout.names("label_column"))
+    header = read_table(file, keys, most_rows=1).header
+    return ["path", "label"] if any(map(is_image_name, header)) else header
+
+
+def path_column(table: Table, layout: Layout = AUTOMATIC) -> int | None:
     """The column of image paths: by its heading where that agrees with its cells, else by its cells."""
-    named = table.column(PATH_HEADINGS)
-    if named is not None and is_yes_or_no(table, named):
-        named = None
-    by_cells = [i for i in range(len(table.header)) if any(is_image_name(cells[i]) for _, cells in table.rows[:20])]
-    return named if named in by_cells or not by_cells else by_cells[0]
-
-
-def is_yes_or_no(table: Table, column: int) -> bool:
-    """Whether a column holds concept values only, and not just blanks."""
-    values = {concept_value(cells[column]) for _, cells in table.rows}
-    return None not in values and bool(values & {0, 1})
+    start = [list(islice(column, _PROBED_ROWS)) for column in table.rows.columns]
+    if not (likely := matching(table.header, layout.names("image_column"))):
+        by_cells = [i for i, cells in enumerate(start) if any(map(is_image_name, cells))]
+        by_cells = [i for i in by_cells if not any("://" in cell for cell in start[i])] or by_cells
+        named = [i for i in table.columns(PATH_HEADINGS) if not is_yes_or_no(table, i)]
+        likely = [i for i in named if i in by_cells] or by_cells or named[:1]
+    # A path and a file name of the same images are one reading.
+    if len({tuple(PurePosixPath(normal_path(cell)).name for cell in start[i]) for i in likely}) > 1:
+        raise DataError(
+            f"{table.path}: each of {some_of(table.names(likely))} could name the images. "
+            f"Choose one, as in {flag('image_column', table.header[likely[0]])}."
+        )
+    return next(iter(likely), None)
 
 
 def _with_header(table: Table) -> Table:
@@ -72,29 +114,32 @@ def _with_header(table: Table) -> Table:
         if len(table.header) > 2 or not is_image_name(table.header[0]):
             raise table.error(table.header_line, "the header is missing. Add a first row like 'path,label,...'")
         header = ["path", "label"][: len(table.header)]
-        return replace(table, header=header, rows=[(table.header_line, table.header), *table.rows])
+        return replace(
+            table, header=header, rows=Rows.of(chain([(table.header_line, table.header)], table.rows), len(header))
+        )
     if not table.rows:
         raise DataError(f"{table.path} has a header but no rows. Add a row for each image.")
     return table
 
 
+def _is_in_part(table: Table, part: str) -> np.ndarray:
+    mask = np.zeros(len(table.rows), bool)
+    for cells in map(table.cells, table.columns(PART_HEADINGS)):
+        spellings = {cell for cell in set(cells) if loose(cell) == loose(part)}
+        mask |= np.fromiter(map(spellings.__contains__, cells), bool)
+    return mask
+
+
 def _rows_of_part(table: Table, part: str | None) -> Table:
-    columns = [column for name in PART_HEADINGS if (column := table.column([name])) is not None]
-    parts = sorted({cells[column] for _, cells in table.rows for column in columns} - {""})
+    columns = list(table.columns(PART_HEADINGS))
+    parts = sorted({cell for column in columns for cell in table.cells(column).counts()} - {""})
     if part is None:
         if len(parts) > len(columns):
             log.warning(
-                "%s: using all of %s; to keep one, write %s:%s", table.path, some_of(parts), table.path, parts[0]
+                "%s: using all of %s; to keep one, write %s:%s", table.path, some_of(parts), table.path, plain(parts[0])
             )
         return table
-    rows = [row for row in table.rows if any(loose(row[1][column]) == loose(part) for column in columns)]
-    if not rows:
+    if not (mask := _is_in_part(table, part)).any():
         found = f"It has {some_of(parts)}" if parts else "It needs a column named 'split' or 'domain'"
         raise DataError(f"{table.path} has no rows of the part {part!r}. {found}.")
-    return replace(table, rows=rows)
-
-
-def _looks_like_concept(table: Table, column: int) -> bool:
-    """Whether half of the known cells are yes or no; the others are then mistakes to report."""
-    values = [concept_value(cells[column]) for _, cells in table.rows]
-    return values.count(0) + values.count(1) >= values.count(None)
+    return table.where(mask)

@@ -1,54 +1,68 @@
 """Text files and tables as people save them. Every reader of lists and tables goes through here."""
 
-import csv
-import io
-import itertools
 import json
-import re
-from collections import Counter
-from collections.abc import Collection, Iterator
-from dataclasses import dataclass
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from itertools import chain, islice
 from pathlib import Path
 
+import numpy as np
+
 from data_shards.errors import DataError, some_of
-from data_shards.names import tidy
+from data_shards.image_files import is_image_name
+from data_shards.sources.headings import heading as heading
+from data_shards.sources.records import HEAD_ROWS, delimiter_of, header_row, is_comment, records, spaced_header
+from data_shards.sources.rows import Column, Row, Rows
 
 MAX_TEXT_BYTES = 512 * 2**20
-_DELIMITERS = ",;\t|"
-_HEAD_ROWS = 60
+MAX_LINE_LENGTH = 2**22
+_HEAD_LINES = 300
 _SPREADSHEET_STARTS = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
 
-Row = tuple[int, list[str]]
-"""A line number and the cells that start on that line."""
 
-
-def read_text(path: Path) -> str:
-    """A UTF-8 or UTF-16 file, with or without a byte-order mark, with its line ends as `\\n`."""
+def read_lines(path: Path) -> Iterator[str]:
+    """The lines of a UTF-8 or UTF-16 file, with or without a byte-order mark, with their ends as `\\n`."""
+    number = 0
     try:
         if path.stat().st_size > MAX_TEXT_BYTES:
             raise DataError(f"{path} is larger than the limit of {MAX_TEXT_BYTES // 2**20} MiB for a table. Split it.")
-        data = path.read_bytes()
+        with path.open("rb") as raw:
+            start = raw.read(4)
+        if start in _SPREADSHEET_STARTS:
+            raise DataError(f"{path} is a spreadsheet or an archive, not text. Save it as CSV UTF-8, or unpack it.")
+        with path.open(encoding=json.detect_encoding(start)) as file:
+            for number, line in enumerate(file, start=1):
+                line = line.replace("\ufeff", "").rstrip("\x1a\0")
+                if "\0" in line or len(line) > MAX_LINE_LENGTH:
+                    raise DataError(f"{path}, line {number}: not a line of text. Save the file again as CSV UTF-8.")
+                yield line
     except OSError as error:
         raise DataError(f"Cannot read {path}: {error.strerror}. Check the path.") from None
-    if data.startswith(_SPREADSHEET_STARTS):
-        raise DataError(f"{path} is a spreadsheet or an archive, not text. Save it as CSV UTF-8, or unpack it.")
-    try:
-        text = data.decode(json.detect_encoding(data))
     except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
-        raise DataError(f"{path}, line {line}: not UTF-8 text. Save it as UTF-8 (in Excel: CSV UTF-8).") from None
-    return text.replace("\r\n", "\n").replace("\r", "\n").replace("\ufeff", "").rstrip("\x1a\0")
+        number += error.object.count(b"\n", 0, error.start) + 1
+        raise DataError(f"{path}, line {number}: not UTF-8 text. Save it as UTF-8 (in Excel: CSV UTF-8).") from None
+
+
+def read_text(path: Path) -> str:
+    """All of `read_lines`."""
+    return "".join(read_lines(path))
+
+
+def first_lines(path: Path) -> list[str]:
+    """Enough of a file to tell its layout."""
+    return list(islice(read_lines(path), _HEAD_LINES))
 
 
 def numbered_lines(path: Path) -> Iterator[tuple[int, str]]:
     """The lines that are neither blank nor comments, stripped."""
-    lines = enumerate((line.strip() for line in read_text(path).split("\n")), start=1)
+    lines = enumerate(map(str.strip, read_lines(path)), start=1)
     return ((number, line) for number, line in lines if line and not line.startswith("# "))
 
 
-def heading(cell: str) -> str:
-    """A column's name, without case, spaces or punctuation."""
-    return re.sub(r"[\W_]+", "", cell.casefold())
+def some_lines(lines: Sequence[int]) -> str:
+    """Line numbers, for a message."""
+    more = f" and {len(lines) - 5:,} more" if len(lines) > 5 else ""
+    return f"line{'s' * (len(lines) > 1)} {', '.join(map(str, lines[:5]))}{more}"
 
 
 @dataclass(frozen=True)
@@ -58,73 +72,91 @@ class Table:
     path: Path
     header_line: int
     header: list[str]
-    rows: list[Row]
+    rows: Rows
+    passed_over: Sequence[int] = ()
+    """The lines of titles, comments and repeated headers."""
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.rows, Rows):
+            object.__setattr__(self, "rows", Rows.of(self.rows, len(self.header)))
+
+    def cells(self, column: int) -> Column:
+        return self.rows.columns[column]
+
+    def names(self, columns: Iterable[int]) -> list[str]:
+        return [self.header[column] for column in columns]
 
     def column(self, names: Collection[str]) -> int | None:
         """The column with the earliest of these headings."""
+        return next(self.columns(names), None)
+
+    def columns(self, names: Collection[str]) -> Iterator[int]:
+        """The columns with these headings, in the order of `names`."""
         headings = [heading(cell) for cell in self.header]
-        for name in map(heading, names):
+        for name in dict.fromkeys(map(heading, names)):
             if headings.count(name) > 1:
                 raise self.error(self.header_line, f"two columns are named {name!r}. Rename or remove one")
             if name in headings:
-                return headings.index(name)
-        return None
+                yield headings.index(name)
 
     def required(self, *names: str) -> int:
         if (found := self.column(names)) is None:
             raise self.error(self.header_line, f"no column is named {names[0]!r}; there are {some_of(self.header)}")
         return found
 
+    def without(self, columns: Collection[int]) -> "Table":
+        kept = [column for column in range(len(self.header)) if column not in columns]
+        return replace(self, header=self.names(kept), rows=Rows(self.rows.lines, list(map(self.cells, kept))))
+
+    def where(self, mask: np.ndarray) -> "Table":
+        return replace(self, rows=self.rows.where(mask))
+
     def error(self, line: int, problem: str) -> DataError:
         return DataError(f"{self.path}, line {line}: {problem}.")
 
 
-def read_table(path: Path, key_names: Collection[str]) -> Table:
+def read_table(path: Path, key_names: Collection[str], most_rows: int | None = None) -> Table:
     """A delimited table. Its header is the first row with one of `key_names`, or else the first full row."""
-    text = read_text(path)
-    keys = set(map(heading, key_names))
-    delimiter = max(_DELIMITERS, key=lambda candidate: _fit(text, candidate, keys))
-    rows = list(_rows(path, text, delimiter))
-    if not rows:
-        raise DataError(f"{path} is empty. It needs a header and a row for each image or class.")
-    start = _header_row(rows[:_HEAD_ROWS], keys)
-    header_line, header = rows[start]
-    table = Table(path, header_line, header, [row for row in rows[start + 1 :] if row[1] != header])
-    for line, cells in table.rows:
-        if any(cells[len(header) :]) or any(header[len(cells) :]):
-            problem = f"{len(cells)} cells where the header on line {header_line} has {len(header)}"
-            raise table.error(line, f"{problem}. Give every row all its cells, and quote any that holds {delimiter!r}")
-        cells[:] = cells[: len(header)] + [""] * (len(header) - len(cells))
-    return table
+    keys, start_of_file = set(map(heading, key_names)), first_lines(path)
+    delimiter = delimiter_of(start_of_file, keys)
+    passed_over: list[int] = []
 
-
-def _rows(path: Path, text: str, delimiter: str) -> Iterator[Row]:
-    reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
-    line = 1
-    try:
-        for record in reader:
-            cells = [cell.strip() if cell.isascii() else tidy(cell) for cell in record]
-            if any(cells) and not (cells[0].startswith("# ") and not any(cells[1:])):
+    def uncommented() -> Iterator[Row]:
+        for line, cells in records(path, read_lines(path), delimiter):
+            if is_comment(cells):
+                passed_over.append(line)
+            else:
                 yield line, cells
-            line = reader.line_num + 1
-    except csv.Error as error:
-        raise DataError(f"{path}, line {line}: {error}. Look there for a quote that is never closed.") from None
+
+    rows = uncommented()
+    if not (head := list(islice(rows, HEAD_ROWS))):
+        raise DataError(f"{path} is empty. It needs a header and a row for each image or class.")
+    spaced = spaced_header(start_of_file)
+    start = next(i for i, row in enumerate(head) if row[0] == spaced) if spaced else header_row(head, keys)
+    passed_over += [line for line, _ in head[:start]]
+    (header_line, written), first_rows = head[start], head[start + 1 :]
+    header = ["", *written] if _lacks_first_heading(written, first_rows, keys) else written
+    width = len(header)
+
+    def body() -> Iterator[Row]:
+        for line, cells in chain(first_rows, rows):
+            if cells == written:
+                passed_over.append(line)
+            elif len(cells) == width:
+                yield line, cells
+            elif any(cells[width:]) or any(header[len(cells) :]):
+                raise DataError(
+                    f"{path}, line {line}: {len(cells)} cells where the header on line {header_line} has {width}. "
+                    f"Give every row all its cells, and quote any that holds {delimiter!r}."
+                )
+            else:
+                yield line, cells[:width] + [""] * (width - len(cells))
+
+    return Table(path, header_line, header, Rows.of(islice(body(), most_rows), width), sorted(passed_over))
 
 
-def _fit(text: str, delimiter: str, keys: set[str]) -> tuple[bool, int, int]:
-    """Whether a delimiter reveals a known heading, how many rows it cuts alike, and into how many cells."""
-    try:
-        head = [cells for _, cells in itertools.islice(_rows(Path(), text[: 2**20], delimiter), _HEAD_ROWS)]
-    except DataError:
-        head = []
-    widths = Counter(len(cells) for cells in head if len(cells) > 1)
-    width, rows = widths.most_common(1)[0] if widths else (0, 0)
-    return any(len(cells) > 1 and keys & set(map(heading, cells)) for cells in head), rows, width
-
-
-def _header_row(head: list[Row], keys: set[str]) -> int:
-    filled = [sum(map(bool, cells)) for _, cells in head]
-    # A title may hold a key word too, but it is not as wide as the table. An index column has no heading.
-    wide = [i for i, count in enumerate(filled) if count >= max(max(filled) - 1, min(2, max(filled)))]
-    keyed = [i for i, (_, cells) in enumerate(head) if keys & set(map(heading, cells))]
-    return next((i for i in keyed if i in wide), keyed[0] if keyed else wide[0])
+def _lacks_first_heading(header: list[str], rows: Sequence[Row], keys: set[str]) -> bool:
+    """R and CelebA write no heading over the rows' names."""
+    if not rows or keys & set(map(heading, header[:1])) or any(map(is_image_name, header)):
+        return False
+    return all(len(cells) == len(header) + 1 and cells[-1] for _, cells in rows)

@@ -215,7 +215,7 @@ def test_a_table_without_a_header_or_with_a_split(pets, classes):
         (TABLE.replace("dog,0,1", "dog,0.5,1"), "line 5: '0.5' under 'furry'"),
         (TABLE.replace("2 b", "2,b"), "line 3: 5 cells where the header on line 1 has 4"),
         (TABLE[:-5], "line 5: 2 cells"),
-        (TABLE.replace("cat/1", '"cat/1'), "line 2: 1 cells"),
+        (TABLE.replace("cat/1", '"cat/1'), "line 2: a cell opens a quote"),
         (TABLE.replace("barks", "Furry"), "line 1: two columns are named 'furry'"),
         (TABLE.replace("dog/3", "dög/3").encode("cp1252"), "line 4: not UTF-8"),
         (TABLE.partition("\n")[2], "line 1: the header is missing"),

@@ -1,5 +1,7 @@
 """The few-shot protocol and the choice of the model."""
 
+import logging
+import re
 import shutil
 
 import numpy as np
@@ -7,9 +9,11 @@ import pytest
 
 import trainer
 from data_shards import open_images
-from tests.support import run
+from tests.support import flags, run
+from trainer.cli import main
 from trainer.config import Data
 from trainer.engine.splits import open_splits
+from trainer.errors import InputError
 from trainer.evaluation.selection import choose
 
 
@@ -96,3 +100,45 @@ def test_a_class_that_the_source_lacks_can_be_declared(task, tmp_path):
     settings = {"method": "rce", "data.source": tmp_path / "source", "data.concepts": "null", "data.shots": 1}
     metrics = run(task, tmp_path / "run", settings | {"data.extra_classes": "[two]", "steps": 2})
     assert metrics["classes_short_of_anchors"] == {"source": {"two": 0}} and metrics["data"]["classes"] == 4
+
+
+def table_of(task, domain, file, header, cells):
+    """A table of a domain's images, with `cells(class name)` after each path."""
+    images = sorted((task / domain).glob("*/*.png"))
+    file.write_text("\n".join([header, *(f"{path.relative_to(task)},{cells(path.parent.name)}" for path in images)]))
+    return str(file)
+
+
+def test_the_column_settings_serve_every_table_and_all_are_read_before_any_is_packed(task, tmp_path, monkeypatch):
+    monkeypatch.setenv("CONCEPTSHIFT_DATA_CACHE", str(tmp_path / "cache"))
+    tables = {
+        "source": table_of(task, "source", tmp_path / "s.csv", "path,label", str),
+        "target": table_of(task, "target", tmp_path / "t.csv", "path,scanner", len),
+        "test": table_of(task, "test", tmp_path / "e.csv", "path,digit", str),
+        "root": str(task),
+    }
+    with pytest.raises(InputError, match=r"data\.test: .*--label-column digit"):
+        splits_of(task, **tables)
+    with pytest.raises(InputError, match="no column is named 'digt'"):
+        splits_of(task, **tables, label_column="digt")
+    assert not (tmp_path / "cache").exists()
+    splits = splits_of(task, **tables, label_column="digit")
+    assert len(splits.target) == 64
+    assert all(
+        f"/{splits.test.class_names[label]}/" in splits.test.name(i) for i, label in enumerate(splits.test.labels)
+    )
+
+
+def test_concepts_of_other_names_are_reported_by_train_and_evaluate(task, tmp_path, capsys, monkeypatch):
+    for logger in map(logging.getLogger, ("trainer", "data_shards", "concept_kernels")):
+        for name in ("handlers", "propagate", "level"):  # the command changes them
+            monkeypatch.setattr(logger, name, getattr(logger, name))
+    source = table_of(task, "source", tmp_path / "s.csv", "path,label,loop", lambda name: f"{name},1")
+    test = table_of(task, "test", tmp_path / "e.csv", "path,label,loops", lambda name: f"{name},-1")
+    settings = {"data.root": task, "data.source": source, "data.test": test, "data.concepts": "null", "steps": 1}
+    for command in (
+        ["train", *flags(task, tmp_path / "run", settings), "--data.absent_values", "-1"],
+        ["evaluate", str(tmp_path / "run"), test, "--root", str(task), "--absent-values", "-1"],
+    ):
+        assert main(command) == 0
+        assert re.search(r"'loops' of .* match none of the model's \('loop'\)", capsys.readouterr().err)

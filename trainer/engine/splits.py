@@ -2,19 +2,22 @@
 
 import hashlib
 import logging
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from data_shards import DataError, ImageSet, UnmatchedTableError, check_spec, open_images
+from data_shards import DataError, ImageSet
+from data_shards.errors import some_of
+from data_shards.names import positions_of
 from trainer.config import Config, Data
+from trainer.engine.inputs import Inputs
+from trainer.engine.inputs import check_paths as check_paths
 from trainer.errors import InputError, nearest
 from trainer.methods import method_class
 
 _log = logging.getLogger(__name__)
-_SETTINGS = ("source", "target", "labelled", "validation", "test")
 
 
 @dataclass
@@ -43,28 +46,21 @@ class Splits:
         return {name: images.fingerprint for name, images in self.sets().items() if name != "test"}
 
 
-def check_paths(data: Data) -> None:
-    """Find every missing path before anything is packed."""
-    for setting in _SETTINGS:
-        value = getattr(data, setting) or []
-        for spec in value if isinstance(value, list) else [value]:
-            try:
-                check_spec(spec, Path(data.root).expanduser())
-            except DataError as error:
-                raise InputError(f"data.{setting}: {error}") from error
-    _concept_table(data)
-
-
 def open_splits(data: Data, needs_concept_labels: bool) -> Splits:
-    source = _open(data, "source", _concept_table(data))
+    inputs = Inputs(data)
+    source = inputs.open("source")
     if not len(source.class_names):
-        raise InputError(f"data.source: {data.source} has no class labels. Give a folder per class, a list or a table.")
+        raise InputError(
+            f"data.source: {data.source} has no class labels. Give a folder per class, a list with labels or a table "
+            "with a 'label' column; data.label_column names another column, or several one-hot ones."
+        )
     if len(source.class_names) < 2:
         raise InputError(f"data.source: {data.source} has only one class. Give at least two.")
     if needs_concept_labels and not (source.concepts >= 0).any():
         raise InputError(
             f"data.source: {data.source} has no concept labels, and this method learns from them. "
-            "Give a table with --data.concepts, or use --method unified, which finds its own concepts."
+            "Give a table with --data.concepts, name a table's columns with --data.concept_columns, "
+            "or use --method unified, which finds its own concepts."
         )
     extra = [name for name in data.extra_classes if name not in source.class_names]
     source = source.aligned_to((*source.class_names, *extra), source.concept_names)
@@ -73,7 +69,9 @@ def open_splits(data: Data, needs_concept_labels: bool) -> Splits:
         held_out = max(1, round(data.source_validation * len(splits.source)))
         splits.source_validation, splits.source = _hold_out(splits.source, held_out, data, "source_validation")
 
-    target, splits.labelled, splits.validation, splits.test = (_open_like(source, data, key) for key in _SETTINGS[1:])
+    target, splits.labelled, splits.validation, splits.test = (
+        _open_like(source, inputs, setting) for setting in ("target", "labelled", "validation", "test")
+    )
     if target is not None and data.development:
         development, target = _hold_out(target, data.development, data, "development")
         splits.test, splits.test_is_development = _with_labels(development, "development"), True
@@ -106,39 +104,34 @@ def resolve_auto(config: Config, source: ImageSet) -> Config:
     return config
 
 
-def _concept_table(data: Data) -> Path | None:
-    if data.concepts is None:
-        return None
-    given = Path(data.concepts).expanduser()
-    for path in (Path(data.root).expanduser() / given, given):
-        if path.is_file():
-            return path
-    raise InputError(f"data.concepts: there is no file {given}. Check the path.")
+def warn_of_foreign_concepts(images: ImageSet, concept_names: Sequence[str]) -> None:
+    """Says which of a set's concept labels cannot be used, because the model has no concepts of those names."""
+    positions = positions_of(images.concept_names, concept_names)
+    if concept_names and (foreign := [name for name, k in zip(images.concept_names, positions, strict=True) if k < 0]):
+        _log.warning(
+            "The concepts %s of %s match none of the model's (%s), so they are not used or scored. "
+            "Give a concept the same name in every table.",
+            *(some_of(foreign), images.title, some_of(concept_names)),
+        )
 
 
-def _open(data: Data, setting: str, concepts: Path | None = None) -> ImageSet:
-    root = Path(data.root).expanduser()
-    try:
-        return open_images(getattr(data, setting), root=root, concepts=concepts, skip_broken=data.skip_broken)
-    except DataError as error:
-        raise InputError(f"data.{setting}: {error}") from error
-
-
-def _open_like(source: ImageSet, data: Data, setting: str) -> ImageSet | None:
+def _open_like(source: ImageSet, inputs: Inputs, setting: str) -> ImageSet | None:
     """Another domain's images, numbered as the source's classes and concepts are."""
+    data = inputs.data
     if not getattr(data, setting):
         return None
-    images = _open(data, setting)
+    images = inputs.open(setting)
     if not images.class_names and setting != "target":
         raise InputError(f"data.{setting}: {getattr(data, setting)} has no class labels. Leave it out, or label it.")
     try:
         images.aligned_to(source.class_names, source.concept_names)
     except DataError as error:
-        hint = f" If its folders are not classes, write {data.target}:unlabelled." if setting == "target" else ""
+        hint = f" If these are not classes, write {data.target}:unlabelled." if setting == "target" else ""
         hint += " If the source really lacks a class, list it in data.extra_classes."
         raise InputError(f"data.{setting} and data.source name their classes differently. {error}{hint}") from error
     if setting != "target" or data.development:
-        images = _with_table(images, data, setting)
+        images = inputs.with_source_table(images, setting)
+        warn_of_foreign_concepts(images, source.concept_names)
     images = images.aligned_to(source.class_names, source.concept_names)
     if data.absent_classes:
         images = _without_absent_classes(_with_labels(images, setting), data)
@@ -166,19 +159,6 @@ def _skewed(images: ImageSet, data: Data) -> ImageSet:
     order = _shuffled(images, data, "skew")
     kept = [order[images.labels[order] == label][:count] for label, count in enumerate(wanted)]
     return images.subset(np.sort(np.concatenate(kept)))
-
-
-def _with_table(images: ImageSet, data: Data, setting: str) -> ImageSet:
-    """The source's concept table also scores other domains, if it covers them."""
-    if data.concepts is None:
-        return images
-    try:
-        return _open(data, setting, _concept_table(data))
-    except InputError as error:
-        if not isinstance(error.__cause__, UnmatchedTableError):
-            raise
-        _log.info("%s does not cover data.%s, so those images have no concept labels.", data.concepts, setting)
-        return images
 
 
 def _with_labels(images: ImageSet, setting: str) -> ImageSet:

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import data_shards
+from data_shards.commands import add_layout_options
 from trainer import load
 from trainer.errors import InputError
 
@@ -57,6 +58,7 @@ def add_model_commands(commands: Any) -> None:
 
     for command in (evaluate, explain, prototypes, diagnose):
         command.add_argument("--root", type=Path, default=Path("data"), help="where named sets lie (default: data)")
+        add_layout_options(command)
 
     name = add("name", _name, "give discovered concepts names that stay with the model")
     name.add_argument("names", metavar="OLD=NEW", nargs="+")
@@ -81,10 +83,16 @@ def _pairs(words: list[str], form: str, split: Callable[[str, str], tuple[str, s
     return {left: right for left, _, right in (split(word, "=") for word in words)}
 
 
+def _open(arguments: argparse.Namespace, spec: str, concepts: Path | None = None) -> "data_shards.ImageSet":
+    return data_shards.open_images(
+        spec, root=arguments.root, concepts=concepts, layout=data_shards.Layout.of(arguments)
+    )
+
+
 def _evaluate(arguments: argparse.Namespace) -> None:
     data_shards.check_spec(arguments.data, arguments.root)
     model = load(arguments.run_dir, arguments.device)
-    images = data_shards.open_images(arguments.data, root=arguments.root, concepts=arguments.concepts)
+    images = _open(arguments, arguments.data, arguments.concepts)
     curves = {"interventions": model.intervention_curves(images)} if arguments.interventions else {}
     _show(model.evaluate(images) | curves)
 
@@ -101,7 +109,7 @@ def _explain(arguments: argparse.Namespace) -> None:
     explanation = model.explain(arguments.image, arguments.label)
     result = dataclasses.asdict(explanation)
     if arguments.like:
-        sets = {spec: data_shards.open_images(spec, root=arguments.root) for spec in arguments.like}
+        sets = {spec: _open(arguments, spec) for spec in arguments.like}
         result["prototypes"] = {spec: model.prototypes(sets[spec])[explanation.most_relevant] for spec in sets}
     _show(result)
 
@@ -122,14 +130,14 @@ def _prototypes(arguments: argparse.Namespace) -> None:
     if arguments.count < 1:
         raise InputError("--count must be at least 1.")
     model = load(arguments.run_dir, arguments.device)
-    sets = {spec: data_shards.open_images(spec, root=arguments.root) for spec in arguments.data}
+    sets = {spec: _open(arguments, spec) for spec in arguments.data}
     _show({spec: model.prototypes(images, arguments.count) for spec, images in sets.items()})
 
 
 def _diagnose(arguments: argparse.Namespace) -> None:
     model = load(arguments.run_dir, arguments.device)
-    source = data_shards.open_images(arguments.source, root=arguments.root, concepts=arguments.concepts)
-    diagnosis = model.diagnose(source, data_shards.open_images(arguments.target, root=arguments.root))
+    source = _open(arguments, arguments.source, arguments.concepts)
+    diagnosis = model.diagnose(source, _open(arguments, arguments.target))
     _show({name: value for name, value in vars(diagnosis).items() if name not in ("source", "target")})
 
 

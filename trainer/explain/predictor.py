@@ -15,7 +15,7 @@ from torch import Tensor
 
 from data_shards import Batch, ImageSet, eval_batches, eval_pixels, find_images, load_image
 from data_shards.image_files import upright_rgb
-from trainer.engine.splits import settle_overlap
+from trainer.engine.splits import settle_overlap, warn_of_foreign_concepts
 from trainer.errors import InputError, nearest
 from trainer.evaluation.interventions import intervention_curves
 from trainer.evaluation.metrics import score
@@ -171,6 +171,7 @@ class Predictor:
 
     def evaluate(self, images: ImageSet) -> dict[str, Any]:
         """The scores of metrics.json, on the images that have a class label."""
+        warn_of_foreign_concepts(images, self.description.spec.concept_names)
         images, overlap = self.scorable(images)
         return score(self.outputs(images), images, self.model) | overlap
 

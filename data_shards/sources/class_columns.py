@@ -1,0 +1,113 @@
+"""Which of a table's columns give the classes: one column of names or numbers, or several one-hot columns."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from data_shards.errors import UndecidedClassesError, some_of
+from data_shards.image_files import is_image_name
+from data_shards.layout import EACH_VALUE, Layout, flag
+from data_shards.names import in_natural_order
+from data_shards.sources.cells import BLANKS, PRESENT, Coding, number, whole_number
+from data_shards.sources.concept_columns import holds_concept, is_yes_or_no
+from data_shards.sources.headings import (
+    CIRCUMSTANCE_HEADINGS,
+    CLASS_HEADINGS,
+    CLASS_NUMBER_HEADINGS,
+    SUBJECT_HEADINGS,
+    heading,
+    is_among,
+    is_bookkeeping,
+    matching,
+)
+from data_shards.sources.labels import check_distinct_names, concept_values, number_classes, same_classes
+from data_shards.sources.text import Table
+
+_NEARLY_ALL = 0.9
+_NO_CLASS_HEADINGS = ("unlabeled", "unlabelled")
+
+
+def class_columns(table: Table, paths: int, layout: Layout, coding: Coding) -> list[int]:
+    """No column, one, or several that are one-hot. Where the table allows two readings, it is refused."""
+    named = [column for column in matching(table.header, layout.names("label_column")) if column != paths]
+    if named or layout.label_column == ():
+        return named
+    concepts = [name.removesuffix(EACH_VALUE) for name in layout.names("concept_columns") if name != "*"]
+    taken = {paths, *matching(table.header, concepts)}
+    if table.column(["x"]) not in (None, paths):
+        taken.update(table.columns(["y"]))  # a coordinate
+    for names in ((*CLASS_HEADINGS, *CLASS_NUMBER_HEADINGS), SUBJECT_HEADINGS):
+        if found := [i for i in table.columns(names) if i not in taken and _known_values(table, i)]:
+            _check_agree(table, found)
+            return found[:1]
+    if layout.label_column:  # the column is another table's, and this one is unlabelled
+        return []
+    free = [i for i, name in enumerate(table.header) if i not in taken and not is_bookkeeping(name)]
+    if one_hot := _one_hot_columns(table, free, coding):
+        return one_hot
+    if likely := table.names(i for i in free if _could_be_classes(table, i, coding)):
+        raise UndecidedClassesError(
+            f"{table.path}: no column is named 'label' or 'class', but {some_of(likely)} could hold classes. "
+            f"Give {flag('label_column', likely[0])}, or --label-column none if the images are unlabelled."
+        )
+    return []
+
+
+def read_classes(table: Table, columns: Sequence[int], coding: Coding) -> tuple[np.ndarray, tuple[str, ...]]:
+    """Labels and class names. A one-hot row without any class is unlabelled."""
+    if len(columns) == 1:
+        return number_classes(table.cells(columns[0]), table.path)
+    check_distinct_names(table, table.names(columns))
+    chosen = np.full(len(table.rows), -1)
+    for column in columns:
+        present = concept_values(table, column, coding) == PRESENT
+        if (twice := present & (chosen >= 0)).any():
+            both = some_of(table.names([chosen[twice.argmax()], column]))
+            raise table.error(table.rows.lines[twice.argmax()], f"the image has two classes, {both}. Keep one")
+        chosen[present] = column
+    used = table.names(np.unique(chosen[chosen >= 0]))
+    class_names = in_natural_order(name for name in used if not is_among(name, _NO_CLASS_HEADINGS))
+    label_of = {name: label for label, name in enumerate(class_names)}
+    return np.array([*(label_of.get(name, -1) for name in table.header), -1])[chosen], class_names
+
+
+def _known_values(table: Table, column: int) -> dict[str, int]:
+    return {cell: count for cell, count in table.cells(column).counts().items() if cell.casefold() not in BLANKS}
+
+
+def _check_agree(table: Table, columns: Sequence[int]) -> None:
+    """A name and a number for the same classes are one reading; a coarse and a fine class are two."""
+    for other in columns[1:]:
+        if not same_classes(*(number_classes(table.cells(column))[0] for column in (columns[0], other))):
+            raise UndecidedClassesError(
+                f"{table.path}: both {table.header[columns[0]]!r} and {table.header[other]!r} could be the class, "
+                f"and they differ. Choose one, as in {flag('label_column', table.header[columns[0]])}."
+            )
+
+
+def _one_hot_columns(table: Table, free: Sequence[int], coding: Coding) -> list[int]:
+    columns = [i for i in free if "::" not in table.header[i] and is_yes_or_no(table, i, coding, or_blank=True)]
+    present = np.zeros(len(table.rows), np.int32)
+    used = 0
+    for column in columns:
+        here = concept_values(table, column, coding) == PRESENT
+        present += here
+        used += bool(here.any())
+    if used < 2 or (present == 1).mean() < _NEARLY_ALL:
+        return []
+    if (odd := np.flatnonzero(present != 1)).size:
+        raise UndecidedClassesError(
+            f"{table.path}: {some_of(table.names(columns))} look like one-hot classes, but line "
+            f"{table.rows.lines[odd[0]]} has {present[odd[0]]} of them. If they are classes, list them in "
+            f"{flag('label_column')}; if they are concepts, give --label-column none."
+        )
+    return columns
+
+
+def _could_be_classes(table: Table, column: int, coding: Coding) -> bool:
+    """Whether a column repeats several names or whole numbers."""
+    counts = _known_values(table, column)
+    if heading(table.header[column]) in CIRCUMSTANCE_HEADINGS or holds_concept(table, column, coding):
+        return False
+    is_name = (not is_image_name(cell) and (number(cell) is None or whole_number(cell) is not None) for cell in counts)
+    return 1 < len(counts) <= _NEARLY_ALL * sum(counts.values()) and all(is_name)
