@@ -43,7 +43,7 @@ def class_columns(table: Table, paths: int, layout: Layout, coding: Coding) -> l
     if layout.label_column:  # the column is another table's, and this one is unlabelled
         return []
     free = [i for i, name in enumerate(table.header) if i not in taken and not is_bookkeeping(name)]
-    if one_hot := _one_hot_columns(table, free, coding):
+    if "*" not in layout.names("concept_columns") and (one_hot := _one_hot_columns(table, free, coding)):
         return one_hot
     if likely := table.names(i for i in free if _could_be_classes(table, i, coding)):
         raise UndecidedClassesError(

@@ -26,9 +26,9 @@ def concept_columns(
 ) -> ConceptColumns:
     """Chooses among the columns not `taken`. In a table of `only_concepts`, all but remarks must be concepts."""
     free = [column for column in range(len(table.header)) if column not in taken]
-    if layout.concept_columns is not None:
-        return _named_columns(table, free, layout.concept_columns, coding)
     open_to_it = [column for column in free if not is_bookkeeping(table.header[column])]
+    if layout.concept_columns is not None:
+        return _named_columns(table, open_to_it, layout.concept_columns, coding)
     chosen: dict[int, Sequence[str]] = {}
     for column in open_to_it:
         if _has_kinds_of_presence(table, column, coding):
@@ -44,7 +44,7 @@ def concept_columns(
 
 def read_concept_columns(table: Table, columns: ConceptColumns, coding: Coding) -> Concepts:
     """The concepts of these columns; a category's is named `heading::category`."""
-    names = []
+    names: list[str] = []
     values = np.empty((len(table.rows), sum(len(categories) or 1 for categories in columns.values())), np.int8)
     for column, categories in columns.items():
         if not categories:
@@ -75,6 +75,8 @@ def holds_concept(table: Table, column: int, coding: Coding) -> bool:
 
 
 def _named_columns(table: Table, free: Sequence[int], names: Sequence[str], coding: Coding) -> ConceptColumns:
+    """A name may mean any column; a pattern means only `free` ones."""
+
     def find(some: Iterable[str]) -> set[int]:
         return {i for name in some for i in matching(table.header, [name]) if "*" not in name or i in free}
 

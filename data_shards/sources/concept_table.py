@@ -129,8 +129,8 @@ def read_concept_table(path: Path, layout: Layout = AUTOMATIC) -> ConceptTable:
     spellings = [same_object(loose(cell), cell) for cell in keys]
     kept = is_first_row(path, table.rows.lines, spellings, lambda row: concepts.values[row].tobytes())
     log.info(
-        "%s: concepts by %s, from %r, in place of the set's own: %s; %s",
-        *(path, "class" if paths is None else "image", table.header[key], some_of(concepts.names, NAMES_SHOWN)),
+        "%s: concepts by %s, from %s, in place of the set's own: %s; %s",
+        *(path, "class" if paths is None else "image", table.shown(key), some_of(concepts.names, NAMES_SHOWN)),
         ignored_in(whole, table.names([key, *columns])),
     )
     lines = array("q", compress(table.rows.lines, kept))

@@ -13,7 +13,7 @@ Row = tuple[int, list[str]]
 
 # A string for each cell costs some 60 bytes, so a block of cells is one string. The text reader lets no NUL through.
 _BETWEEN_CELLS = "\0"
-_CELLS_AT_ONCE = 2**18
+_CELLS_AT_ONCE = 2**16
 _ROWS_AT_ONCE = 4096
 _FEW_VALUES = 100
 _MANY_VALUES = 5000
@@ -38,7 +38,7 @@ class Column(Collection[str]):
         return chain.from_iterable(block.split(_BETWEEN_CELLS) for block in self._blocks)
 
     def __contains__(self, cell: object) -> bool:
-        return cell in iter(self)
+        return any(cell == own for own in self)
 
     def counts(self) -> Counter[str]:
         """How often each value occurs. A column of thousands of values is judged by its start."""

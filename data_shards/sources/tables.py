@@ -64,7 +64,7 @@ def listing_and_account(file: Path, folders: Sequence[Path], part: str | None, l
 
     one_hot = "the one-hot columns " * (len(classes) > 1)
     account = [
-        f"images from {table.header[paths]!r}, in {plain(str(folder))}",
+        f"images from {table.shown(paths)}, in {plain(str(folder))}",
         f"classes from {one_hot}{some_of(table.names(classes), NAMES_SHOWN)}" if classes else "no class column",
         f"concepts from {some_of(table.names(columns), NAMES_SHOWN)}" if columns else "no concept column",
         *([f"{len(table.rows):,} of {len(whole.rows):,} rows are of the part {part!r}"] if part else []),

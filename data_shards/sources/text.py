@@ -86,6 +86,10 @@ class Table:
     def names(self, columns: Iterable[int]) -> list[str]:
         return [self.header[column] for column in columns]
 
+    def shown(self, column: int) -> str:
+        """What to call a column in a message."""
+        return repr(self.header[column]) if self.header[column] else f"column {column + 1}"
+
     def column(self, names: Collection[str]) -> int | None:
         """The column with the earliest of these headings."""
         return next(self.columns(names), None)

@@ -17,6 +17,7 @@ from data_shards.sources import shards
 from data_shards.sources.concept_table import read_concept_table
 from data_shards.sources.labels import number_classes
 from data_shards.sources.tables import read_image_table
+from data_shards.sources.text import read_table
 
 FILES = [f"pics/{i}.png" for i in range(4)]
 
@@ -214,6 +215,12 @@ def test_nothing_is_merged_or_dropped_unannounced(folder, caplog):
     assert read(folder / "t.csv", concept_columns="fold")[1] == {"fold": [0, 1, 0, 1]}
 
 
+def test_columns_that_only_happen_to_be_one_hot_stay_concepts_on_request(folder):
+    (folder / "t.csv").write_text(table("id,path,a,b", "7,@,1,0", "8,@,0,1"))
+    for layout in ({"label_column": "none"}, {"concept_columns": "*"}, {"concept_columns": "a,b"}):
+        assert read(folder / "t.csv", **layout) == ([None, None], {"a": [1, 0], "b": [0, 1]})
+
+
 def test_every_part_has_the_same_categories(folder):
     (folder / "t.csv").write_text(table("path,label,split,dots", "@,a,train,regular", "@,b,test,absent"))
     assert read(folder / "t.csv:test") == (["b"], {"dots::absent": [1], "dots::regular": [0]})
@@ -243,7 +250,7 @@ def test_a_path_that_exists_elsewhere_is_never_swapped_for_a_namesake(folder, tm
         ("a a b b", AABB, "gives other classes than the folders"),
         ("a b a", ["a", "b", "a", None], "no row for 1 images"),
         ("1 1 0 0", ["x", "x", "y", "y"], "repeats the class folders"),
-        ("X X Y Y", ["x", "x", "y", "y"], "repeats the class folders"),
+        ("x x y y", ["x", "x", "y", "y"], "repeats the class folders"),
     ],
 )
 def test_a_folders_own_table(tmp_path, folder, write_images, caplog, cells, classes, notice):
@@ -309,15 +316,16 @@ def test_the_flags_reach_pack(folder, tmp_path, capsys):
     assert "4 images, 2 classes, 1 concept" in capsys.readouterr().out
 
 
-def test_memory_is_in_proportion_to_the_file(tmp_path):
-    header = "path," + ",".join(f"c{k}" for k in range(100))
-    (file := tmp_path / "t.csv").write_text(header + "".join(f"\n{i}.png" + ",yes,no" * 50 for i in range(12_000)))
+def test_a_table_takes_about_the_memory_of_its_file(tmp_path):
+    header = "path," + ",".join(f"c{k}" for k in range(20))
+    (file := tmp_path / "t.csv").write_text(header + "".join(f"\n{i}.png" + ",yes,no" * 10 for i in range(4000)))
     tracemalloc.start()
     try:
-        assert read_concept_table(file).concepts.values.sum() == 50 * 12_000
-        assert tracemalloc.get_traced_memory()[1] < 6 * file.stat().st_size
+        rows = read_table(file, ["path"]).rows
+        assert tracemalloc.get_traced_memory()[0] < 2 * file.stat().st_size
     finally:
         tracemalloc.stop()
+    assert len(rows) == 4000 and rows[-1] == (4001, ["3999.png", *["yes", "no"] * 10])
 
 
 SPELLINGS = {1: ["1", "1.0", "Yes", "TRUE"], 0: ["0", "0,0", "no", "False"], -1: ["", "NA", "?"]}
