@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from data_shards.errors import UndecidedClassesError, some_of
+from data_shards.errors import UndecidedClassesError, log, some_of
 from data_shards.image_files import is_image_name
 from data_shards.layout import EACH_VALUE, Layout, flag
 from data_shards.names import in_natural_order
@@ -93,7 +93,14 @@ def _one_hot_columns(table: Table, free: Sequence[int], coding: Coding) -> list[
         here = concept_values(table, column, coding) == PRESENT
         present += here
         used += bool(here.any())
-    if used < 2 or (present == 1).mean() < _NEARLY_ALL:
+    if used < 2:
+        return []
+    if (share := (present == 1).mean()) < _NEARLY_ALL:
+        if share > 0.5 or present.max() == 1:
+            log.warning(
+                "%s: %s are read as concepts. If they are one-hot classes, list them in %s",
+                *(table.path, some_of(table.names(columns)), flag("label_column")),
+            )
         return []
     if (odd := np.flatnonzero(present != 1)).size:
         raise UndecidedClassesError(

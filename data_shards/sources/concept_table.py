@@ -24,7 +24,7 @@ from data_shards.sources.labels import class_numbers, is_first_row
 from data_shards.sources.listing import Concepts
 from data_shards.sources.paths import normal_path, same_object
 from data_shards.sources.tables import ignored_in, path_column
-from data_shards.sources.text import Table, read_table
+from data_shards.sources.text import Table, read_table, some_lines
 
 _NO_ROW = -1
 
@@ -115,15 +115,18 @@ def read_concept_table(path: Path, layout: Layout = AUTOMATIC) -> ConceptTable:
         raise empty
     paths, classes = path_column(table, layout), matching(table.header, layout.names("label_column"))
     key = paths if paths is not None else classes[0] if len(classes) == 1 else _class_column(table)
+    if not (is_named := np.fromiter(map(bool, table.cells(key)), bool)).all():
+        lines_without = some_lines(np.asarray(table.rows.lines)[~is_named].tolist())
+        if not is_named.any():
+            raise DataError(f"{path}, {lines_without}: nothing under {table.shown(key)}. Name each class or image.")
+        log.warning("%s: passing over %s, with nothing under %s", path, lines_without, table.shown(key))
+        table = table.where(is_named)
     if not (columns := concept_columns(table, {key, *classes}, layout, coding, only_concepts=True)):
         raise empty
     if all(whole_number(name) in (-1, 0, 1) for name in table.names(columns)):
         raise table.error(table.header_line, "the header is missing. Add a first row like 'class,striped,round'")
-    keys = list(table.cells(key))
-    if "" in keys:
-        problem = f"nothing under {table.header[key]!r}. Name the class or image, or remove the row"
-        raise table.error(table.rows.lines[keys.index("")], problem)
 
+    keys = list(table.cells(key))
     concepts = read_concept_columns(table, columns, coding)
     keys = _class_keys(keys) if paths is None else [same_object(normal_path(cell), cell) for cell in keys]
     spellings = [same_object(loose(cell), cell) for cell in keys]

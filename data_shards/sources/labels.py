@@ -1,6 +1,7 @@
 """Reading class labels and concept values from columns, and refusing rows that contradict each other."""
 
 import re
+import unicodedata
 from collections import Counter
 from collections.abc import Callable, Collection, Hashable, Sequence
 from itertools import islice
@@ -15,6 +16,7 @@ from data_shards.sources.cells import BLANKS, INVALID, USUAL_CODING, Coding, num
 from data_shards.sources.cells import concept_value as concept_value
 from data_shards.sources.cells import is_prose as is_prose
 from data_shards.sources.cells import whole_number as whole_number
+from data_shards.sources.headings import heading
 from data_shards.sources.listing import Concepts
 from data_shards.sources.text import Table
 
@@ -80,14 +82,21 @@ def number_classes(cells: Collection[str], file: Path | str | None = None) -> tu
     }
     class_names = in_natural_order(by_name)
     label_of = dict.fromkeys(counts, -1) | {cell: i for i, name in enumerate(class_names) for cell in by_name[name]}
-    if file and (joined := [" = ".join(map(repr, alike)) for alike in by_name.values() if len(alike) > 1]):
-        more = f" and {len(joined) - 8:,} more" if len(joined) > 8 else ""
-        log.warning(
-            "%s: these spellings are one class; rename any that is not: %s%s", file, ", ".join(joined[:8]), more
-        )
-    if file and class_names and (blanks := [cell for cell, label in label_of.items() if cell and label < 0]):
-        log.warning("%s: %s is read as no class; rename it if it is one", file, some_of(blanks))
+    if file and class_names:
+        _warn_of_spellings(file, by_name, [cell for cell, label in label_of.items() if cell and label < 0])
     return np.fromiter(map(label_of.__getitem__, cells), np.int64), class_names
+
+
+def _warn_of_spellings(file: Path | str, by_name: dict[str, list[str]], blanks: Sequence[str]) -> None:
+    if joined := [" = ".join(map(repr, alike)) for alike in by_name.values() if len(alike) > 1]:
+        shown = ", ".join(joined[:8]) + (f" and {len(joined) - 8:,} more" if len(joined) > 8 else "")
+        log.warning("%s: these spellings are one class; rename any that is not: %s", file, shown)
+    letters = {name: heading(unicodedata.normalize("NFKC", name)) for name in by_name if number(name) is None}
+    counts = Counter(letters.values())
+    if alike := [name for name, key in letters.items() if len(key) > 1 and counts[key] > 1]:
+        log.warning("%s: %s are separate classes; spell them alike if they are one", file, some_of(sorted(alike)))
+    if blanks:
+        log.warning("%s: %s is read as no class; rename it if it is one", file, some_of(blanks))
 
 
 def same_classes(first: np.ndarray, second: np.ndarray) -> bool:

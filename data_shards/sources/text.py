@@ -32,9 +32,9 @@ def read_lines(path: Path) -> Iterator[str]:
             raise DataError(f"{path} is a spreadsheet or an archive, not text. Save it as CSV UTF-8, or unpack it.")
         with path.open(encoding=json.detect_encoding(start)) as file:
             for number, line in enumerate(file, start=1):
-                line = line.replace("\ufeff", "").rstrip("\x1a\0")
-                if "\0" in line or len(line) > MAX_LINE_LENGTH:
-                    raise DataError(f"{path}, line {number}: not a line of text. Save the file again as CSV UTF-8.")
+                line = line.replace("\ufeff", "").replace("\0", "").rstrip("\x1a")
+                if len(line) > MAX_LINE_LENGTH:
+                    raise DataError(f"{path}, line {number}: far too long for a row. Save the file again as CSV UTF-8.")
                 yield line
     except OSError as error:
         raise DataError(f"Cannot read {path}: {error.strerror}. Check the path.") from None

@@ -70,6 +70,7 @@ READ_AS_THEY_ARE = {
     "three decimals": (table("path,label", "@,1.000", "@,2.000"), ["1", "2"], {}),
     "a class named like a heading": (table("scan,dx", "@,a", "@,photo", "@,b"), ["a", "photo", "b"], {}),
     "a note of two lines": (table("path,label,note", '@,a,"dark,\nand small, too"', '@,b,5" wide'), ["a", "b"], {}),
+    "padded with NULs": (table("path,label", "@,a\0\0", "@\0,b"), ["a", "b"], {}),
     "row names": (table("label\that", "@\ta\t1", "@\ta\t0", "@\tb\t0", "@\tb\t1"), AABB, HAT),
     "spaces": (table("4\nimage class hat ", "@ a  1", "@ a  0", "@ b  0", "@ b  1"), AABB, HAT),
 }
@@ -162,7 +163,6 @@ def test_concept_cells_mean_what_the_settings_say(folder, cells, layout, concept
         ("path,a,b\n" + "x.png,1,0\ny.png,0,1\n" * 9 + "z.png,1,1\n", {}, "one-hot classes, but line 20 has 2"),
         (TWO_CLASSES, {"label_column": "lable"}, "no column is named 'lable'. Choose from 'path', 'label'"),
         (SIGNS, {"absent_values": "-1", "unknown_values": "-1.0"}, "another meaning"),
-        ("path,label\na\0.png,b\n", {}, "line 2: not a line of text"),
     ],
 )
 def test_mistakes_are_refused(folder, text, layout, message):
@@ -213,6 +213,18 @@ def test_nothing_is_merged_or_dropped_unannounced(folder, caplog):
     ):
         assert notice in caplog.text
     assert read(folder / "t.csv", concept_columns="fold")[1] == {"fold": [0, 1, 0, 1]}
+
+
+@pytest.mark.parametrize(
+    ("text", "notice"),
+    [
+        (table("path,label", "@,cat", "@,cat."), "'cat', 'cat.' are separate classes"),
+        (table("path,a,b", "@,1,0", "@,0,1", "@,0,0"), "If they are one-hot classes"),
+    ],
+)
+def test_a_likely_slip_is_read_as_written_with_a_warning(folder, caplog, text, notice):
+    read(folder / "t.csv", text)
+    assert notice in caplog.text
 
 
 def test_columns_that_only_happen_to_be_one_hot_stay_concepts_on_request(folder):
@@ -275,10 +287,11 @@ def test_labels_in_a_folder_that_are_not_used_are_named(folder, caplog, name, te
     assert read(folder)[0] == ["pics"] * 4 and notice in caplog.text
 
 
-def test_concept_tables_of_categories_and_of_numbered_classes(tmp_path):
-    (tmp_path / "t.csv").write_text('class,coat\n1,long\n"1,000",short\n')
+def test_concept_tables_of_categories_and_of_numbered_classes(tmp_path, folder, caplog):
+    (tmp_path / "t.csv").write_text('class,coat\n1,long\n"1,000",short\n,bare\n')
     found = read_concept_table(tmp_path / "t.csv")
     assert (found.keys, found.concepts.names) == (["1", "1,000"], ("coat::long", "coat::short"))
+    assert "passing over line 4" in caplog.text
     assert found.concepts.values.tolist() == [[1, 0], [0, 1]] and found.concepts.groups == ("coat", "coat")
 
 
