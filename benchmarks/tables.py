@@ -36,6 +36,7 @@ SHAPES: dict[str, tuple[str, str, Callable[[int], str]]] = {
         lambda i: f",c{i % 200}," + ",".join(f"{_chance.random():.6f}" for _ in range(40)),
     ),
     "path, label, 2 concepts": ("tall.csv", "path,label,a,b\n", lambda i: f",c{i % 200},{i % 2},{i // 2 % 2}"),
+    "path, 2 concepts, as --concepts": ("concepts.csv", "path,a,b\n", lambda i: f",{i % 2},{i // 2 % 2}"),
     "list": ("list.txt", "", lambda i: f" {i % 200}"),
 }
 
