@@ -1,7 +1,7 @@
 """Runs the real command, `accelerate launch trainer/main.py`.
 
 python -m benchmarks.command threads    # on a CPU: a ResNet-50's steps, against the bare backbone on all cores
-python -m benchmarks.command engines    # on a GPU: the demo in one process, captured, under DDP and under ZeRO
+python -m benchmarks.command engines    # on a GPU: the demo eager, captured and under each ZeRO stage
 """
 
 import argparse
@@ -26,7 +26,6 @@ from trainer.recipes import load_config, shipped_folder
 
 MAIN = Path(__file__).resolve().parents[1] / "trainer" / "main.py"
 ACCELERATE = [sys.executable, "-m", "accelerate.commands.accelerate_cli", "launch"]
-TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=1"]
 
 
 def launch(launcher: Sequence[str], settings: dict[str, Any], run_dir: Path) -> dict[str, Any]:
@@ -57,8 +56,7 @@ def threads_rows(folder: Path, rehearse: bool) -> list[dict[str, Any]]:
 
 def engines_rows(folder: Path, rehearse: bool) -> list[dict[str, Any]]:
     """They run side by side to save time, so their speeds are not reported."""
-    graph = {"graph": not rehearse}
-    runs: dict[str, tuple[list[str], dict[str, Any]]] = {"captured": (ACCELERATE, graph), "ddp": (TORCHRUN, graph)}
+    runs: dict[str, tuple[list[str], dict[str, Any]]] = {"captured": (ACCELERATE, {"graph": not rehearse})}
     runs |= {} if rehearse else {"eager": (ACCELERATE, {})}
     for stage in ((2,) if rehearse else (1, 2, 3)) if find_spec("deepspeed") else ():
         file = shipped_folder("launch_files", "launch") / f"zero{stage}.yaml"

@@ -79,13 +79,14 @@ def measure(name: str, images: ImageSet, loader: str, device: torch.device, roun
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--device", type=torch.device, default="cpu")
+    parser.add_argument("--backbones", nargs="+", choices=["dinov2-small", "dinov2-base"], help="on a GPU, both")
     parser.add_argument("--rehearse", action="store_true", help="a tiny network; the times mean nothing")
     parser.add_argument("--out", type=Path, default=Path(__file__).parent / "results")
     arguments = parser.parse_args()
     device, on_gpu = arguments.device, arguments.device.type == "cuda"
     share_cores(None, device)
     keep_freed_memory()
-    names = ["tiny"] if arguments.rehearse else ["dinov2-small", *["dinov2-base"] * on_gpu]
+    names = ["tiny"] if arguments.rehearse else arguments.backbones or ["dinov2-small", *["dinov2-base"] * on_gpu]
     count, rounds = (16, 1) if arguments.rehearse else (20480, 1) if on_gpu else (128, 3)
     file, rows = arguments.out / f"features_{device.type}.csv", []
     with tempfile.TemporaryDirectory() as folder:

@@ -7,6 +7,7 @@ import signal
 import subprocess
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -15,19 +16,23 @@ import torch
 BUDGET_SECONDS = 470
 
 
-def stages(out: Path, rehearse: bool = False) -> dict[str, tuple[int, list[str]]]:
-    """Each stage's share of the budget, and its arguments to Python. The most valuable comes first."""
+def turns(out: Path, rehearse: bool = False) -> list[tuple[int, dict[str, list[str]]]]:
+    """Each turn's share of the budget, and its stages' arguments to Python. The most valuable comes first.
+
+    A turn's stages run side by side, so only those that time nothing share one.
+    """
     to = ["--out", str(out), *["--rehearse"] * rehearse]
     device = ["--device", "cpu" if rehearse else "cuda"]
     parallel = ["-n", "8"] if find_spec("xdist") else []
-    tests = ["--collect-only", "tests/training/test_gpu.py"] if rehearse else parallel
-    return {
-        "tests": (110, ["-m", "pytest", "-q", "-m", "gpu", "--tb=short", "--disable-warnings", *tests]),
-        "step": (230, ["-m", "benchmarks.step_gpu", *to, *["--cases", "resnet50", "rce"] * rehearse]),
-        "training": (55, ["-m", "benchmarks.command", "engines", *to]),
-        "features": (40, ["-m", "benchmarks.features", *device, *to]),
-        "kernels": (35, ["-m", "benchmarks.kernels", "--seconds", "0" if rehearse else "0.5", *device, *to]),
-    }
+    scope = ["--collect-only", "tests/training/test_gpu.py"] if rehearse else parallel
+    tests = ["-m", "pytest", "-q", "-m", "gpu", "--tb=short", "--disable-warnings", *scope]
+    cases = ["resnet50", "rce" if rehearse else "resnet50_large"]  # compiling and timing more does not fit
+    return [
+        (180, {"tests": tests, "training": ["-m", "benchmarks.command", "engines", *to]}),
+        (210, {"step": ["-m", "benchmarks.step_gpu", *to, "--cases", *cases]}),
+        (35, {"kernels": ["-m", "benchmarks.kernels", "--seconds", "0" if rehearse else "0.5", *device, *to]}),
+        (45, {"features": ["-m", "benchmarks.features", "--backbones", "dinov2-small", *device, *to]}),
+    ]
 
 
 def run_stage(arguments: list[str], log: Path, limit: float | None) -> str:
@@ -51,7 +56,8 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--out", type=Path, required=True)
     parser.add_argument("--rehearse", action="store_true", help="every stage at a tiny size, on the CPU")
-    parser.add_argument("--stages", nargs="+", choices=stages(Path()), help="only these")
+    names = [name for _, stages in turns(Path()) for name in stages]
+    parser.add_argument("--stages", nargs="+", choices=names, default=names, help="only these")
     arguments = parser.parse_args()
     out, rehearse = arguments.out, arguments.rehearse
     if not rehearse and not torch.cuda.is_available():
@@ -60,16 +66,17 @@ def main() -> int:
     out.mkdir(parents=True, exist_ok=True)
     report = [f"# {'A rehearsal' if rehearse else torch.cuda.get_device_name()}, torch {torch.__version__}"]
     deadline, failed = time.monotonic(), False
-    for name, (share, command) in stages(out, rehearse).items():
-        deadline += share  # time that a stage leaves goes to the next
-        if arguments.stages and name not in arguments.stages:
-            continue
-        began, log = time.monotonic(), out / f"{name}.log"
-        verdict = run_stage(command, log, None if rehearse else deadline - began)
-        failed |= verdict != "passed"
-        heading = f"## {name}: {verdict} ({time.monotonic() - began:.0f} s)"
-        print(heading, flush=True)
-        report += [heading, "```\n" + "\n".join(log.read_text().splitlines()[-80:]) + "\n```"]
+    for share, stages in turns(out, rehearse):
+        deadline += share  # time that a turn leaves goes to the next
+        began, logs = time.monotonic(), {name: out / f"{name}.log" for name in stages if name in arguments.stages}
+        with ThreadPoolExecutor() as pool:
+            limit = None if rehearse else deadline - began
+            jobs = {name: pool.submit(run_stage, stages[name], log, limit) for name, log in logs.items()}
+        for name, job in jobs.items():
+            failed |= job.result() != "passed"
+            heading = f"## {name}: {job.result()} ({time.monotonic() - began:.0f} s)"
+            print(heading, flush=True)
+            report += [heading, "```\n" + "\n".join(logs[name].read_text().splitlines()[-80:]) + "\n```"]
         (out / "report.md").write_text("\n\n".join(report) + "\n")
     print(f"The figures are in {out / 'report.md'} and the CSV files beside it.")
     return int(failed)

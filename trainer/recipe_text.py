@@ -30,8 +30,8 @@ class _Allowance:
         self._left[unit] -= count
         if self._left[unit] < 0:
             raise _Fault(
-                f"makes the recipe too large: it may have {_LIMITS[unit]:,} {unit}, counting what its aliases and `extends` "
-                "repeat. Shorten it, or check that this is the right file."
+                f"makes the recipe too large: it may have {_LIMITS[unit]:,} {unit}, counting what its aliases and "
+                "`extends` repeat. Shorten it, or check that this is the right file."
             )
 
 

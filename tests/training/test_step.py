@@ -58,11 +58,11 @@ def test_the_projection_prices_an_all_reduce_within_a_node_as_a_ring():
 
 
 def test_every_stage_of_the_gpu_check_runs_at_a_tiny_size(tmp_path):
-    assert sum(share for share, _ in gpu_check.stages(tmp_path).values()) <= gpu_check.BUDGET_SECONDS
+    assert sum(share for share, _ in gpu_check.turns(tmp_path)) <= gpu_check.BUDGET_SECONDS
     command = [sys.executable, "-m", "benchmarks.gpu_check", "--rehearse", "--out", tmp_path]
     result = subprocess.run(command, cwd=REPOSITORY, env=environment(), capture_output=True, text=True, timeout=900)
     assert result.returncode == 0, (tmp_path / "report.md").read_text()
-    assert len(list(tmp_path.glob("*.csv"))) == len(gpu_check.stages(tmp_path)) - 1
+    assert len(list(tmp_path.glob("*.csv"))) == sum(len(stages) for _, stages in gpu_check.turns(tmp_path)) - 1
 
 
 @pytest.mark.parametrize(
