@@ -20,6 +20,7 @@ test: lint
 lint: $(VENV)/.installed-extras
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
+	PYTHONPATH=kernels $(BIN)/lint-imports --no-cache
 	$(BIN)/mypy
 
 # Needs root, and Debian's slurmctld, slurmd, slurm-client, munge and iproute2.

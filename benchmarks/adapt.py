@@ -23,9 +23,9 @@ import trainer
 from benchmarks.timing import write_csv
 from data_shards import ImageSet, open_images
 from trainer.engine.run import train
-from trainer.engine.splits import open_splits
 from trainer.features.table import FeaturePass, FeatureTable
 from trainer.recipes import load_config
+from trainer.splits import open_splits
 
 PROBE_C = 30
 Settings = dict[str, Any]

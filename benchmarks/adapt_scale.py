@@ -25,9 +25,9 @@ from trainer.config import Config
 from trainer.engine.feed import Feed
 from trainer.engine.launch import Launch
 from trainer.engine.run import build_method, prepare_stepper
-from trainer.engine.splits import Splits, resolve_auto
 from trainer.features.store import FeatureStore, image_keys
 from trainer.recipes import load_config
+from trainer.splits import Splits, resolve_auto
 
 CLASSES, WIDTH, SOURCE, CHUNK = 345, 384, 120_000, 8192
 

@@ -8,7 +8,6 @@ from pathlib import Path
 
 import numpy as np
 import torch
-import yaml
 from sklearn.linear_model import LogisticRegression
 from sklearn.model_selection import cross_val_score
 from sklearn.pipeline import make_pipeline
@@ -16,13 +15,14 @@ from sklearn.preprocessing import StandardScaler
 from torch import Tensor
 
 import trainer
-from benchmarks.results import Study, run_folder
 from benchmarks.timing import write_csv
 from data_shards import eval_batches
-from trainer.engine.splits import open_splits
 from trainer.models.classifier import Classifier
 from trainer.models.concept_embedding import ConceptEmbeddingModel
 from trainer.recipes import load_config
+from trainer.splits import open_splits
+from trainer.studies.plan import plan, read_study
+from trainer.studies.running import is_finished
 
 FLIPPED = 3
 
@@ -77,11 +77,9 @@ def main() -> None:
     parser.add_argument("--runs", type=Path, default=Path("runs/studies"))
     arguments = parser.parse_args()
     rows = [
-        {"row": row.name, "seed": seed, **measure(folder, arguments.data_root)}
-        for row in Study.model_validate(yaml.safe_load(arguments.study.read_bytes())).rows
-        for seed in row.seeds
-        if ((folder := run_folder(arguments.runs, row, seed)) / "metrics.json").exists()
-        and isinstance(trainer.load(folder, "cpu").model, ConceptEmbeddingModel)
+        {"row": job.row, "seed": job.seed, **measure(job.folder, arguments.data_root)}
+        for job in plan(read_study(arguments.study), arguments.study, arguments.runs, arguments.data_root)
+        if is_finished(job) and isinstance(trainer.load(job.folder, "cpu").model, ConceptEmbeddingModel)
     ]
     file = Path(__file__).parent / "results" / f"{arguments.study.stem}_concept_use.csv"
     write_csv(file, rows)

@@ -23,7 +23,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from benchmarks.timing import write_csv
 from benchmarks.workload import make_images, make_trainer
-from trainer.engine.collectives import rank, world_size
+from trainer.collectives import rank, world_size
 from trainer.recipes import shipped_folder
 
 GPUS_PER_NODE, ROWS_PER_GPU, CLASSES = 8, 32, 345

@@ -16,11 +16,11 @@ from trainer.engine.feed import Feed
 from trainer.engine.launch import Launch
 from trainer.engine.loop import Loop
 from trainer.engine.run import build_method, prepare_stepper
-from trainer.engine.splits import Splits, open_splits
+from trainer.engine.selection import Selection
 from trainer.engine.stepper import Stepper
-from trainer.evaluation.selection import Selection
 from trainer.methods.base import Batches
 from trainer.recipes import load_config
+from trainer.splits import Splits, open_splits
 
 
 def make_images(folder: Path, classes: int, per_class: int, side: int, concepts: int = 11) -> dict[str, Any]:

@@ -18,7 +18,7 @@ import torch
 
 from benchmarks.timing import write_csv
 from benchmarks.workload import make_images, make_trainer
-from trainer.engine.collectives import gather_rows, rank, world_size
+from trainer.collectives import gather_rows, rank, world_size
 from trainer.recipes import shipped_folder
 
 ENGINES = {

@@ -8,9 +8,10 @@ from pathlib import Path
 
 import pytest
 
+from data_shards import open_images
 from tests.support import metrics_of
 from trainer.cli import main
-from trainer.recipes import flatten, load_config
+from trainer.recipes import flatten, load_config, recipe_names
 
 
 @pytest.fixture
@@ -21,11 +22,13 @@ def releases(real_data):
 
 
 def test_names_and_recipes_are_kept(releases):
+    listed = set(recipe_names())
     for release in releases:
         for module, name in (line.split(":") for line in (release / "names.txt").read_text().split()):
             assert hasattr(importlib.import_module(module), name), f"{module}:{name}"
         for line in (release / "recipes.jsonl").read_text().splitlines():
             recipe = json.loads(line)
+            assert recipe["recipe"] in listed
             now = flatten(load_config(["--config", recipe["recipe"]]).as_written())
             assert flatten(recipe["settings"]).items() <= now.items(), recipe["recipe"]
 
@@ -45,3 +48,22 @@ def test_runs_predict_the_same_and_resume(releases, tmp_path, monkeypatch, name)
             assert list(map(float, ours[2:])) == pytest.approx(list(map(float, theirs[2:])), abs=2e-4)
         assert main(["train", f"--config={name}/config.yaml", "--steps=24"]) == 0
         assert metrics_of(tmp_path / release.name / name)["resumed_from_step"] == 20
+
+
+def test_shards_hold_the_same_images_and_train(releases, tmp_path, monkeypatch):
+    for release in releases:
+        monkeypatch.chdir(shutil.copytree(release, tmp_path / release.name, copy_function=shutil.copyfile))
+        then, now = open_images("shards"), open_images("source")
+        assert (then.class_names, then.labels.tolist()) == (now.class_names, now.labels.tolist())
+        assert all(then.image(row).tobytes() == now.image(row).tobytes() for row in range(len(now)))
+        assert main(["inspect", "shards", "--sheet=sheet.png"]) == 0
+        assert main(["train", "--method=source_target", "--data.source=shards", "--steps=2"]) == 0
+
+
+def test_an_earlier_import_path_gives_the_same_objects():
+    from trainer.engine.splits import resolve_auto
+
+    from trainer import batch_norm, building
+    from trainer.engine import batch_norm as earlier
+
+    assert earlier.Frozen is batch_norm.Frozen and resolve_auto is building.resolve_auto

@@ -1,19 +1,49 @@
-"""Image classifiers that explain themselves through concepts and adapt to a new domain."""
+"""Image classifiers that explain themselves through concepts and adapt to a new domain.
+
+Each function imports what it needs when it is called, so that `conceptshift --help` does not wait for torch.
+"""
 
 from __future__ import annotations
 
 import os
-from typing import TYPE_CHECKING
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+from trainer.earlier_paths import keep_earlier_paths
+from trainer.errors import InputError, TrainingError
 
 if TYPE_CHECKING:
     from trainer.explain.predictor import Predictor
 
-__all__ = ["load"]
+__all__ = ["InputError", "TrainingError", "adapt", "load", "train"]
+
+keep_earlier_paths()
 
 
-def load(run_dir: str | os.PathLike[str], device: str | None = None) -> Predictor:
-    """Open the model of a run folder, or a model folder itself. The default device is a GPU if there is one."""
-    # Imported here so that `conceptshift --help` does not wait for torch.
+def load(run_dir: str | os.PathLike[str], device: str | None = None, method: str | type | None = None) -> Predictor:
+    """Open the model of a run folder, or a model folder itself. The default device is a GPU if there is one.
+
+    A run of your own method needs that `method` again, as a class or as `package.module:Class`.
+    """
     from trainer.explain.predictor import Predictor
+    from trainer.methods import name_of
 
-    return Predictor.open(run_dir, device)
+    return Predictor.open(run_dir, device, method and name_of(method))
+
+
+def train(config: str | os.PathLike[str] | Mapping[str, Any] | None = None, **settings: Any) -> Predictor:
+    """Train or resume a run, as `conceptshift train` does, and return it as `load` would.
+
+    `config` is a recipe's name or file, or a mapping of settings. Groups are mappings, as in `optim={"lr": 0.01}`,
+    or dotted keys. A mistake raises `InputError`, a failure `TrainingError`, and Ctrl-C `KeyboardInterrupt` once a
+    checkpoint is written.
+    """
+    from trainer.commands.in_python import train_in_this_process
+
+    layers = [config if isinstance(config, Mapping) else {"config": config}, settings]
+    return train_in_this_process(layers)
+
+
+def adapt(source: Any, target: Any, **settings: Any) -> Predictor:
+    """`conceptshift adapt SOURCE TARGET`, with further settings as for `train`."""
+    return train({"config": "adapt", "data.source": source, "data.target": target}, **settings)

@@ -1,16 +1,16 @@
 """The `conceptshift` command. Each sub-command imports what it needs when it runs, so that help is quick."""
 
 import argparse
-import logging
-import os
 import sys
 from collections.abc import Sequence
 
 from data_shards import DataError
 from data_shards.commands import add_commands
 from data_shards.errors import WorkerDied
+from trainer.commands.model_commands import add_model_commands
+from trainer.commands.notices import show_notices
+from trainer.commands.result_commands import add_result_commands
 from trainer.errors import InputError, TrainingError
-from trainer.explain.commands import add_model_commands
 from trainer.files import NO_ROOM
 
 _ADAPT_HELP = """\
@@ -31,7 +31,7 @@ It is `conceptshift train --config adapt`, whose --help lists every setting."""
 
 def main(arguments: Sequence[str] | None = None) -> int:
     words = list(sys.argv[1:] if arguments is None else arguments)
-    _show_notices()
+    show_notices()
     try:
         if words[:1] == ["train"]:
             return _train(words[1:])
@@ -60,21 +60,6 @@ def _fail(message: str, status: int) -> int:
     return status
 
 
-class _Notices(logging.Handler):
-    def emit(self, record: logging.LogRecord) -> None:
-        # Looks sys.stderr up each time, because the progress bar replaces it to keep lines above itself.
-        prefix = "warning: " if record.levelno >= logging.WARNING else ""
-        print(prefix + record.getMessage(), file=sys.stderr, flush=True)
-
-
-def _show_notices() -> None:
-    for name in ("trainer", "data_shards", "concept_kernels"):
-        logger = logging.getLogger(name)
-        logger.setLevel(logging.INFO if os.environ.get("RANK", "0") == "0" else logging.ERROR)
-        logger.handlers = [_Notices()]
-        logger.propagate = False
-
-
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="conceptshift",
@@ -83,18 +68,26 @@ def _parser() -> argparse.ArgumentParser:
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     commands.add_parser("adapt", help="adapt to a new domain of photos, on a frozen foundation backbone")
     commands.add_parser("train", help="train a model; `train --help` lists the settings")
-    commands.add_parser("recipes", help="list the shipped recipes").set_defaults(run=_recipes)
+    recipes = commands.add_parser("recipes", help="list the shipped recipes, or the tasks and presets that make them")
+    recipes.add_argument("words", nargs="*", help="only the names that hold all of these")
+    kinds = recipes.add_mutually_exclusive_group()
+    kinds.add_argument("--tasks", action="store_true", help="list what --task takes")
+    kinds.add_argument("--presets", action="store_true", help="list the recipes that name no data")
+    recipes.set_defaults(run=_recipes)
     commands.add_parser("launch-files", help="print the folder of the launch settings").set_defaults(run=_launch_files)
     add_commands(commands)
     add_model_commands(commands)
+    add_result_commands(commands)
     return parser
 
 
 def _train(words: Sequence[str]) -> int:
     if {"-h", "--help"} & set(words):
-        from trainer.settings_help import settings_help
+        from trainer.commands.settings_help import settings_help
 
-        print(settings_help())
+        parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+        parser.add_argument("--method", action="append", default=[])
+        print(settings_help(parser.parse_known_args(words)[0].method))
         return 0
 
     from trainer.recipes import load_config
@@ -115,13 +108,16 @@ def _adapt(words: Sequence[str]) -> int:
     return _train(["--config=adapt", f"--data.source={words[0]}", f"--data.target={words[1]}", *words[2:]])
 
 
-def _recipes(_: argparse.Namespace) -> None:
-    from trainer.recipes import recipe_names
+def _recipes(arguments: argparse.Namespace) -> None:
+    from trainer.catalogue import preset_names, recipe_names, task_names
 
-    print("\n".join(recipe_names()))
+    names = task_names() if arguments.tasks else preset_names() if arguments.presets else recipe_names()
+    if not (names := [name for name in names if all(word in name for word in arguments.words)]):
+        raise InputError(f"No name holds {' and '.join(arguments.words)}.")
+    print("\n".join(names))
 
 
 def _launch_files(_: argparse.Namespace) -> None:
-    from trainer.recipes import shipped_folder
+    from trainer.catalogue import shipped_folder
 
     print(shipped_folder("launch_files", "launch"))

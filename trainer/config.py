@@ -11,6 +11,7 @@ from pydantic import NonNegativeFloat as NonNegativeFloat
 from pydantic import NonNegativeInt as NonNegativeInt
 from pydantic import PositiveFloat as PositiveFloat
 from pydantic import PositiveInt as PositiveInt
+from pydantic.alias_generators import to_snake
 
 from data_shards import View
 
@@ -20,7 +21,9 @@ Share = Annotated[float, Field(ge=0, le=1)]
 class Section(BaseModel):
     """A group of settings."""
 
-    model_config = ConfigDict(extra="forbid", allow_inf_nan=False, coerce_numbers_to_str=True, defer_build=True)
+    model_config = ConfigDict(
+        extra="forbid", allow_inf_nan=False, coerce_numbers_to_str=True, defer_build=True, use_attribute_docstrings=True
+    )
 
     @field_validator("*", mode="wrap")
     @classmethod
@@ -182,7 +185,7 @@ class Distributed(Section):
 
 class Config(Section):
     method: str = "concept_uda"
-    """What to train; each method's own settings are listed below."""
+    """What to train: a method that is listed below, or your own as package.module:Class."""
     backbone: str = "auto"
     """small, compact, lenet, a timm or a transformers name; auto is built in up to 32 pixels and resnet18 above."""
     init: str | None = None
@@ -235,5 +238,10 @@ class Config(Section):
     def as_written(self) -> dict[str, Any]:
         """The settings as a recipe spells them, with the method's own under the method's name."""
         values = self.model_dump(mode="json")
-        values[self.method] = values.pop("options")
+        values[section_name(self.method)] = values.pop("options")
         return values
+
+
+def section_name(method: str) -> str:
+    """What a method's settings stand under: its name, or for `package.module:MyClass`, my_class."""
+    return to_snake(method.rpartition(":")[2].rpartition(".")[2]) if ":" in method else method

@@ -59,11 +59,9 @@ class RecipeReader:
 
     def settings(self, file: Path) -> dict[str, Any]:
         """By dotted key: text, a list of texts, None, or {} for an empty group."""
-        with file.open("rb") as stream:
-            text = stream.read(_LIMITS["characters"] + 1)
         try:
             self._written.spend("files")
-            root = self._compose(text)
+            root = self._compose(_start_of(file))
             if root is None or root.tag == _TAG + "null":
                 return {}
             if not isinstance(root, yaml.MappingNode):
@@ -71,6 +69,23 @@ class RecipeReader:
             return self._each_once(root)
         except _Fault as fault:
             raise InputError(f"{file} {fault}") from None
+
+    def document(self, file: Path) -> Any:
+        """Any nesting of groups, lists and text, for a study."""
+        try:
+            root = self._compose(_start_of(file))
+            return root and self._tree(root, "", depth=0)
+        except _Fault as fault:
+            raise InputError(f"{file} {fault}") from None
+
+    def _tree(self, node: yaml.Node, prefix: str, depth: int) -> Any:
+        if isinstance(node, yaml.MappingNode):
+            entries = self._entries(node, prefix, depth).items()
+            return {name: self._tree(inner, f"{prefix}{name}.", depth + 1) for name, (_, inner) in entries}
+        if isinstance(node, yaml.SequenceNode):
+            self._visit(node, depth)
+            return [self._tree(item, prefix, depth + 1) for item in node.value]
+        return self._value(node, depth)
 
     def flag_list(self, key: str, text: str) -> Any:
         try:
@@ -158,6 +173,11 @@ class RecipeReader:
             self._expanded.spend("characters", len(node.value))
             if "\0" in node.value:
                 raise _Fault(f"has a null character in line {_line(node)}. Put text with backslashes in single quotes.")
+
+
+def _start_of(file: Path) -> bytes:
+    with file.open("rb") as stream:
+        return stream.read(_LIMITS["characters"] + 1)
 
 
 def _line(place: Any) -> int:

@@ -1,3 +1,4 @@
+# Paper 1's bird tasks.
 # The authors crop 299 pixels from the centre without resizing; here the shorter side is resized first.
 extends: common/paper1
 backbone: resnet50

@@ -1,3 +1,4 @@
+# Paper 1's digit tasks.
 extends: common/paper1
 backbone: resnet18
 data: {image_size: 32}

@@ -1,3 +1,4 @@
+# Paper 2's digit tasks.
 extends: common/paper2
 backbone: lenet
 data: {image_size: 32}

@@ -1,3 +1,4 @@
+# Paper 2's photo tasks.
 extends: common/paper2
 backbone: resnet34
 data: {image_size: 224}

@@ -1,4 +1,3 @@
-# As in the paper, the scored images are also the unlabelled training images.
 extends: common/paper1_birds
-data: {source: "cub:train", target: "waterbirds:target200", test: "waterbirds:target200"}
+task: cub_waterbirds
 concept_uda: {tau: 0.7}

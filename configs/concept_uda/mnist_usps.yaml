@@ -1,3 +1,3 @@
 extends: common/paper1_digits
-data: {source: "mnist:train", target: "usps:train", test: "usps:test"}
+task: mnist_usps
 concept_uda: {tau: 0.6}

@@ -1,4 +1,3 @@
-# As in the paper, the scored images are also the unlabelled training images.
 extends: common/paper1_skin
-data: {source: "skincon:I-II", target: "skincon:III-IV", test: "skincon:III-IV"}
+task: skin12_skin34
 concept_uda: {tau: 0.3}

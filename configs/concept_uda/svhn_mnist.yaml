@@ -1,3 +1,3 @@
 extends: common/paper1_digits
-data: {source: "svhn:train", target: "mnist:train", test: "mnist:test"}
+task: svhn_mnist
 concept_uda: {tau: 0.7}

@@ -1,4 +1,3 @@
-# As in the paper, the scored images are also the unlabelled training images.
 extends: common/paper1_birds
-data: {source: "waterbirds:source200", target: "waterbirds:target200", test: "waterbirds:target200"}
+task: waterbirds_200
 concept_uda: {tau: 0.7}

@@ -18,8 +18,8 @@ from trainer.cli import main
 from trainer.errors import InputError
 from trainer.evaluation.interventions import intervention_curves
 from trainer.evaluation.metrics import collapse_warning
+from trainer.evaluation.prototypes import Strongest
 from trainer.explain.diagnosis import diagnose, proxy_distance
-from trainer.explain.prototypes import Strongest
 
 
 @pytest.fixture(scope="module")

@@ -9,10 +9,10 @@ import pytest
 
 from tests.support import contents
 from trainer.cli import main
-from trainer.engine import run_lock
-from trainer.engine.run_lock import RunLock
 from trainer.errors import InputError
 from trainer.methods.rce import Rce
+from trainer.storage import run_lock
+from trainer.storage.run_lock import RunLock
 
 
 @pytest.fixture(params=[errno.ENOSYS, errno.ENOLCK, None], ids=["no locks", "no lock server", "local locks"])

@@ -1,19 +1,118 @@
+"""A user's own method, from a file outside the package."""
+
 import re
 import shutil
 import subprocess
 import sys
 
-from tests.support import REPOSITORY, environment, flags, metrics_of
+import pytest
+import torch
+
+import trainer
+from tests.support import REPOSITORY, environment, flags, launcher, metrics_of
+from trainer.cli import main
+from trainer.config import Section
+from trainer.methods.baselines.dann import Dann
+from trainer.recipes import load_config
+
+(EXAMPLE,) = re.findall(r"```python\n(.*?)```", (REPOSITORY / "docs" / "architecture.md").read_text(), re.DOTALL)
+METHOD = "ideas.entropy:Entropy"
+VARIANT = """
+from trainer.methods import unified
+
+DEFAULT = 0.25
 
 
-def test_the_method_in_the_docs_is_one_file(task, tmp_path):
-    (code,) = re.findall(r"```python\n(.*?)```", (REPOSITORY / "docs" / "architecture.md").read_text(), re.DOTALL)
-    for folder in ("trainer", "configs"):
-        shutil.copytree(REPOSITORY / folder, tmp_path / folder)
-    (tmp_path / "trainer" / "methods" / "entropy.py").write_text(code)
-    arguments = flags(task, tmp_path / "run", {"method": "entropy", "entropy.weight": 0.3})
-    command = [sys.executable, tmp_path / "trainer" / "main.py", *arguments]
+class Shared(unified.Settings):
+    louder: bool = False
+
+
+class CalmTeacher(unified.Unified):
+    class Settings(Shared):
+        calm: float = DEFAULT
+        \"""How calm.\"""
+"""
+
+
+def forget_ideas():
+    for name in [name for name in sys.modules if name.startswith("ideas")]:
+        del sys.modules[name]
+
+
+@pytest.fixture
+def ideas(tmp_path, monkeypatch):
+    (tmp_path / "ideas").mkdir()
+    (tmp_path / "ideas" / "entropy.py").write_text(EXAMPLE)
+    (tmp_path / "ideas" / "variant.py").write_text(VARIANT)
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    yield tmp_path
+    forget_ideas()
+
+
+def test_the_docs_example_trains_resumes_and_is_never_imported_unasked(task, ideas, capsys):
+    assert main(["train", *flags(task, "run", {"method": METHOD, "entropy.weight": 0.3, "steps": 2})]) == 0
+    assert f"report run --method {METHOD}" in capsys.readouterr().out
+    assert "weight: 0.3" in (ideas / "run" / "config.yaml").read_text()
+    forget_ideas()
+    shutil.copy("run/config.yaml", "copied.yaml")
+    predict, resume = ["predict", "run", str(task / "test"), "--out=a.csv"], ["train", "--config=run/config.yaml"]
+    checkpoint = ["export", "run/checkpoints/" + next(ideas.glob("run/checkpoints/step-*")).name, "--out=a.pt2"]
+    for command in (predict, resume, ["train", "--config=copied.yaml"], ["report", "run", "--out=a.html"], checkpoint):
+        assert main(command) == 2
+        assert f"add --method {METHOD}" in capsys.readouterr().err
+    assert main(["compare", "run", "run"]) == 0
+    assert main(["train", *flags(task, "run")]) == 2 and "another experiment" in capsys.readouterr().err
+    assert main(["train", *flags(task, "next", {"init": "run", "steps": 2})]) == 0
+    assert metrics_of(ideas / "next")["init"]["taken"] == ["backbone"]
+    assert "ideas.entropy" not in sys.modules
+
+    assert main([*predict, "--method", METHOD]) == main([*resume, "--method", METHOD, "--steps=4"]) == 0
+    assert metrics_of(ideas / "run")["resumed_from_step"] == 2
+
+
+def test_the_docs_example_trains_on_two_ranks(task, ideas):
+    command = [*launcher("cpu", 2), "-m", "trainer.main", *flags(task, "run", {"method": METHOD, "steps": 2})]
     result = subprocess.run(command, env=environment(), capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
-    assert metrics_of(tmp_path / "run")["method"] == "entropy"
-    assert "weight: 0.3" in (tmp_path / "run" / "config.yaml").read_text()
+    assert metrics_of(ideas / "run")["world_size"] == 2
+
+
+def test_settings_are_ordinary_classes_and_a_variant_takes_its_parents_recipes(ideas, capsys):
+    method = ["--method", "ideas.variant:CalmTeacher"]
+    config = load_config([*method, "--task=mnist_usps_cpu", "--calm_teacher.louder", "--unified.threshold=0.5"])
+    wanted = {"calm": 0.25, "louder": True, "threshold": 0.5, "lambda_d": 0.3}
+    assert wanted.items() <= config.as_written()["calm_teacher"].items() and config.backbone == "compact"
+    assert load_config([*method, "--variant.calm=1"]).options["calm"] == 1
+    assert main(["train", *method, "--help"]) == 0
+    assert re.search(r"--calm_teacher.calm 0.25 +How calm.", capsys.readouterr().out)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (f"{METHOD} --entropy.wieght 1", "Did you mean entropy.weight?"),
+        (f"{METHOD} --entropy.weight -1", "entropy.weight: Input should be greater than or equal to 0"),
+        ("ideas.entropy:Entrpy", "Did you mean Entropy?"),
+        ("ideas.entropy:BlackBox", "not a subclass of trainer.methods.base.Method"),
+        ("idaes.entropy:Entropy", "there is no module idaes.entropy"),
+    ],
+)
+def test_a_mistake_is_named(ideas, capsys, arguments, message):
+    assert main(["train", "--method", *arguments.split()]) == 2
+    assert message in capsys.readouterr().err
+
+
+def test_a_class_from_a_notebook_trains_and_loads(task, tmp_path):
+    class Scaled(Dann):
+        class Settings(Section):
+            width: int = 8
+            discriminator_width: int = 8
+            lambda_d: float = 0.5
+
+    data = {"source": task / "source", "target": task / "target"}
+    run = trainer.train(method=Scaled, scaled={"width": 6}, data=data, steps=2, batch_size=4, run_dir=tmp_path)
+    assert run.model.head.in_features == 6
+    with pytest.raises(trainer.InputError, match="never imports"):
+        trainer.load(run)
+    torch.testing.assert_close(trainer.load(run, "cpu", Scaled).model.state_dict(), run.model.state_dict())

@@ -1,3 +1,4 @@
+import itertools
 import subprocess
 import sys
 from pathlib import Path
@@ -6,17 +7,53 @@ import pytest
 import yaml
 
 from tests.support import environment
+from trainer.catalogue import RECIPES, preset_names
 from trainer.cli import main
 from trainer.errors import InputError
+from trainer.methods import method_files
 from trainer.recipes import build_config, flatten, load_config, recipe_names
 
 
-@pytest.mark.parametrize("name", recipe_names())
-def test_every_recipe_is_valid_and_survives_being_written(name):
-    config = load_config(["--config", name, *["--data.source=own"] * (name in ("adapt", "finetune"))])
-    assert "/" not in name or name.startswith(f"{config.method}/")
-    assert config.run_dir == f"runs/{name}"
-    assert build_config(yaml.safe_load(yaml.safe_dump(config.as_written()))) == config
+def test_every_method_has_a_valid_recipe_in_every_family_of_tasks():
+    tasks = "mnist_svhn usps_mnistm_cpu cartoon_art sketch_photo_cpu dslr_amazon cub_waterbirds skin56_skin12"
+    tasks += " officehome_real_art domainnet126_sketch_real domainnet345_quickdraw_infograph visda_real_synthetic"
+    for method, task in itertools.product(method_files(), tasks.split()):
+        config = load_config(["--config", f"{method}/{task}"])
+        assert (config.method, config.run_dir) == (method, f"runs/{method}/{task}")
+        assert build_config(config.as_written()) == config
+        takes_shots = '"labelled"' in method_files()[method].read_text()
+        assert takes_shots or not (config.data.shots or config.data.labelled), (method, task)
+
+
+def test_every_preset_and_file_is_valid_and_survives_being_written():
+    for name in [*preset_names(), *(name for name in recipe_names() if (RECIPES / f"{name}.yaml").exists())]:
+        config = load_config(["--config", name, "--task", "photo_sketch"])
+        assert build_config(yaml.safe_load(yaml.safe_dump(config.as_written()))) == config
+
+
+def test_a_task_and_a_preset_need_no_file(tmp_path):
+    named = load_config(["--config", "dann/webcam_amazon_cpu"])
+    assert load_config(["--method=dann", "--task=webcam_amazon_cpu"]) == named
+    assert load_config([f"--config={RECIPES}/dann/webcam_amazon_cpu.yaml"]) == named
+    (tmp_path / "mine.yaml").write_text("extends: rce/domainnet126_real_sketch\ntask: mnist_usps")
+    for arguments in (
+        ["--config=rce/domainnet126_real_sketch", "--task=mnist_usps"],
+        [f"--config={tmp_path}/mine.yaml"],
+    ):
+        data = load_config(arguments).data
+        assert (data.source, data.test, data.labelled, data.image_size) == ("mnist:train", "usps:test", None, 224)
+    chosen = load_config(["--config=unified_vit", "--task=dslr_webcam", "--data.test=null"])
+    assert (chosen.data.target, chosen.data.test) == ("office31/webcam", None) and "vit_large" in chosen.backbone
+
+
+def test_recipes_lists_names_tasks_and_presets(capsys):
+    for arguments, line in (
+        ("vit art_real", "unified/officehome_art_real_vit"),
+        ("--tasks", "amazon_webcam"),
+        ("--presets", "common/pacs_cpu"),
+    ):
+        assert main(["recipes", *arguments.split()]) == 0
+        assert line in capsys.readouterr().out.split()
 
 
 def test_own_data_drops_the_demos_data():
@@ -71,6 +108,11 @@ def test_flags_override_a_file_as_windows_saves_it(tmp_path):
         ("--views.train.rotat 1", "Did you mean views.train.rotate?"),
         ("--method concept_udaa", "Did you mean concept_uda?"),
         ("--config concept_uda/mnist_usp_cpu", "Did you mean concept_uda/mnist_usps_cpu?"),
+        ("--task photo_skech", "Did you mean photo_sketch?"),
+        ("--task photo_sketch --method dan", "Did you mean dann?"),
+        ("--config comparison --task nothing", "recipes --tasks"),
+        ("--config dann/officehome_art_real_vit", "neither a file nor a shipped recipe"),
+        ("--method my.py:Mine", "without .py"),
         ("--steps 0", "steps: Input should be greater than 0"),
         ("--steps many", "steps: Input should be a valid integer"),
         ("--steps", "--steps needs a value"),

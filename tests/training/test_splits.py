@@ -12,9 +12,9 @@ from data_shards import open_images
 from tests.support import flags, run
 from trainer.cli import main
 from trainer.config import Data
-from trainer.engine.splits import open_splits
+from trainer.engine.selection import choose
 from trainer.errors import InputError
-from trainer.evaluation.selection import choose
+from trainer.splits import open_splits
 
 
 def splits_of(task, **settings):

@@ -10,7 +10,7 @@ from torch.utils.tensorboard import SummaryWriter
 from torch.utils.tensorboard.summary import hparams
 
 from trainer.evaluation.outputs import Samples
-from trainer.explain.prototypes import Strongest, thumbnail
+from trainer.evaluation.prototypes import Strongest, thumbnail
 
 _MOST_CONCEPTS, _PER_DOMAIN, _PROJECTED = 24, 5, 256
 _SIDE, _CAPTION = 48, 190

@@ -14,7 +14,10 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from data_shards.storage import checksum
-from trainer.engine.checkpoint_files import (
+from trainer.engine.stepper import OptimizerState
+from trainer.errors import InputError, TrainingError
+from trainer.files import atomic, json_digest, remove
+from trainer.storage.checkpoint_files import (
     FORMAT_VERSION,
     OPTIMIZER,
     SELECTED,
@@ -24,9 +27,6 @@ from trainer.engine.checkpoint_files import (
     checked_state,
     checkpoints_in,
 )
-from trainer.engine.stepper import OptimizerState
-from trainer.errors import InputError, TrainingError
-from trainer.files import atomic, json_digest, remove
 
 _log = logging.getLogger(__name__)
 

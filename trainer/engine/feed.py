@@ -12,16 +12,16 @@ from torch import Tensor, nn
 
 from data_shards import Batch, ImageSet, Stream, View, choose_loader, eval_batches, train_batches
 from data_shards.order import rows_at, step_positions
+from trainer.batch_norm import share_statistics
+from trainer.collectives import gather_rows
 from trainer.config import Config, ViewSection
-from trainer.engine.batch_norm import share_statistics
-from trainer.engine.collectives import gather_rows
 from trainer.engine.launch import Launch
-from trainer.engine.splits import Splits
 from trainer.engine.stepper import AUTOCAST_TYPES
 from trainer.errors import InputError
 from trainer.features.table import FeaturePass, FeatureTable
 from trainer.methods.base import Need, Step, StreamName
 from trainer.models.backbones import Backbone
+from trainer.splits import Splits
 
 _log = logging.getLogger(__name__)
 _MISSING = {

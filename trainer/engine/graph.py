@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from data_shards import Batch
-from trainer.engine.collectives import sum_over_ranks
+from trainer.collectives import sum_over_ranks
 from trainer.engine.dials import Shapes, shapes_of
 from trainer.engine.stepper import Stepper
 from trainer.methods.base import Batches, Step

@@ -10,7 +10,7 @@ from datetime import timedelta
 
 import torch.distributed as dist
 
-from trainer.engine.collectives import rank, world_size
+from trainer.collectives import rank, world_size
 from trainer.errors import InputError, TrainingError
 
 _waits = itertools.count()

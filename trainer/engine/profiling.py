@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 from torch.profiler import ProfilerActivity, profile, schedule
 
-from trainer.engine.collectives import rank
+from trainer.collectives import rank
 
 _log = logging.getLogger(__name__)
 _SKIPPED, _TRACED = 10, 5

@@ -1,34 +1,17 @@
 """Writes what a finished run leaves: the model, metrics.json and the closing summary."""
 
-import dataclasses
 import shlex
 from pathlib import Path
 from typing import Any
 
-from trainer import load
-from trainer.config import Config
-from trainer.engine.collectives import rank
+from trainer.collectives import rank
 from trainer.engine.loop import Loop
-from trainer.engine.splits import Splits
-from trainer.evaluation.selection import CRITERIA, choose
+from trainer.evaluation.criteria import CRITERIA, choose
 from trainer.files import write_json
-from trainer.methods.base import Method
-from trainer.models.store import Description, save_model
-
-
-def describe_model(config: Config, method: Method, splits: Splits, step: int, steps: int) -> Description:
-    return Description(
-        method=config.method,
-        settings=config.options,
-        spec=dataclasses.replace(method.spec, architecture=method.model.first_backbone().architecture()),
-        view=config.views.eval,
-        step=step,
-        steps=steps,
-        fingerprints=splits.training_fingerprints(),
-        few_shot_images=splits.few_shot_ids().tolist(),
-        drop_few_shot_images=splits.drop_overlap,
-        stored_features=method.uses_stored_features,
-    )
+from trainer.methods import is_users_method
+from trainer.prediction import StoredModel
+from trainer.splits import Splits
+from trainer.storage.model import describe_model, save_model
 
 
 def write_results(loop: Loop, splits: Splits, facts: dict[str, Any]) -> dict[str, Any] | None:
@@ -43,7 +26,8 @@ def write_results(loop: Loop, splits: Splits, facts: dict[str, Any]) -> dict[str
     description = describe_model(config, method, splits, chosen.pop("step"), loop.step)
     save_model(Path(config.run_dir, "model"), description, weights)
     if splits.test is not None and selection.test_name not in chosen:  # the test set came after the chosen step
-        chosen[selection.test_name] = load(config.run_dir, str(loop.stepper.device)).evaluate(splits.test)
+        stored = StoredModel.open(config.run_dir, str(loop.stepper.device), config.method)
+        chosen[selection.test_name] = stored.evaluate(splits.test)
 
     metrics = {"method": config.method, "seed": config.seed, "steps": loop.step, **loop.notes["speed"], **facts}
     metrics |= {"selected_by": config.select, "selected_step": description.step, **chosen}
@@ -92,5 +76,6 @@ def _summary(metrics: dict[str, Any], test_name: str, run_dir: Path) -> str:
     if warning := metrics.get("unlabelled_target", {}).get("warning"):
         rows["warning"] = warning
     rows["curves"] = f"tensorboard --logdir {shlex.quote(str(run_dir))}"
-    rows["next"] = f"conceptshift report {shlex.quote(str(run_dir))} --out report.html"
+    method = ["--method", metrics["method"]] * is_users_method(metrics["method"])
+    rows["next"] = shlex.join(["conceptshift", "report", str(run_dir), *method, "--out", "report.html"])
     return "\n".join([f"Finished {metrics['steps']} steps{speed}.", *(f"  {k:<22}{v}" for k, v in rows.items())])

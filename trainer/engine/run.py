@@ -13,30 +13,32 @@ import torch.distributed as dist
 from accelerate import Accelerator
 
 import concept_kernels
+from trainer import batch_norm
+from trainer.building import build_method, resolve_auto
+from trainer.collectives import from_first_rank, gather_rows
 from trainer.config import Config
-from trainer.engine import batch_norm, run_folder
 from trainer.engine.allocator import keep_freed_memory
 from trainer.engine.checkpoints import Checkpoint, Checkpoints, read_checkpoint
-from trainer.engine.collectives import from_first_rank, gather_rows
 from trainer.engine.feed import Feed
 from trainer.engine.graph import GraphStepper
 from trainer.engine.launch import Launch, explaining_lost_ranks, shorten_timeout
 from trainer.engine.loop import Loop
 from trainer.engine.meeting import wait_for_first_rank
-from trainer.engine.results import describe_model, write_results
-from trainer.engine.run_lock import RunLock
-from trainer.engine.splits import Splits, check_paths, open_splits, resolve_auto
+from trainer.engine.results import write_results
+from trainer.engine.selection import Selection
 from trainer.engine.starting_point import take_initial_weights, with_inherited_settings
 from trainer.engine.stepper import Stepper
 from trainer.engine.threads import share_cores
 from trainer.engine.updates import UpdatesStepper, has_own_updates
 from trainer.errors import InputError
-from trainer.evaluation.selection import Selection
-from trainer.methods import method_class, settings_class
+from trainer.methods import method_class
 from trainer.methods.base import Method
 from trainer.models.backbones import Backbone, Timm
 from trainer.models.small_maps import speed_up_small_maps
-from trainer.models.spec import ModelSpec
+from trainer.splits import Splits, check_paths, open_splits
+from trainer.storage import run_folder
+from trainer.storage.model import describe_model
+from trainer.storage.run_lock import RunLock
 
 _log = logging.getLogger(__name__)
 
@@ -46,6 +48,7 @@ class Outcome:
     exit_status: int
     metrics: dict[str, Any] | None
     """The content of metrics.json, on the first rank of a finished run."""
+    stopped: bool = False
 
 
 def train(config: Config) -> Outcome:
@@ -79,22 +82,6 @@ def train(config: Config) -> Outcome:
         dist.barrier()  # a rank that left early could make the launcher end the one that is still writing
         dist.destroy_process_group()
     return outcome
-
-
-def build_method(config: Config, splits: Splits) -> Method:
-    source = splits.source
-    spec = ModelSpec(
-        config.backbone,
-        int(config.data.image_size),
-        source.class_names,
-        source.concept_names,
-        source.concept_groups,
-        config.network,
-    )
-    torch.manual_seed(config.seed)
-    method = method_class(config.method)(spec, settings_class(config.method).model_validate(config.options))
-    method.model.first_backbone().check_image_size(spec)
-    return method
 
 
 def prepare_stepper(
@@ -205,7 +192,7 @@ def _train(
         facts |= stepper.facts()
     if not loop.finished:
         _log.info("Stopped at step %d with a checkpoint. Run the same command again to go on.", loop.step)
-        return Outcome(status, None)
+        return Outcome(status, None, stopped=True)
     if launch.rank == 0:
         method.after_run()
         check_lock()

@@ -7,13 +7,16 @@ from typing import Any
 from torch import Tensor, nn
 
 from trainer.config import Config
-from trainer.engine.run_folder import stored_config
 from trainer.errors import InputError
+from trainer.methods import is_users_method
 from trainer.methods.base import Method
 from trainer.models.backbones import Backbone
 from trainer.models.classifier import Classifier
-from trainer.models.store import Description, find_model, load_model, read_description, read_weights
+from trainer.storage.model import Description, find_model, load_model, read_description, read_weights
+from trainer.storage.run_folder import stored_config
 
+State = dict[str, Tensor]
+_ANY_BACKBONE = "*"
 _log = logging.getLogger(__name__)
 
 
@@ -66,16 +69,17 @@ def _discovered(folder: Path, description: Description) -> int | None:
 def take_initial_weights(method: Method, config: Config) -> dict[str, Any]:
     """Copies each part of `init`'s model that fits as a whole. Returns what was taken and what was not."""
     assert config.init is not None
-    theirs, description = load_model(_model_folder(config.init))
-    spec, taken, left = description.spec, [], {}
+    folder = _model_folder(config.init)
+    description = read_description(folder)
+    spec, theirs, taken, left = description.spec, _their_parts(folder, description, method, config), [], {}
     same_names = (spec.class_names, spec.concept_names) == (method.spec.class_names, method.spec.concept_names)
     for name, part in _parts(method.model).items():
-        other = _parts(theirs).get(name, theirs.first_backbone() if isinstance(part, Backbone) else None)
-        if other is None:
+        weights = theirs.get(name) or (theirs.get(_ANY_BACKBONE) if isinstance(part, Backbone) else None)
+        if not weights:
             left[name] = "it has no such part"
         elif not isinstance(part, Backbone) and not same_names:
             left[name] = "its classes or concepts are others"
-        elif misfit := _misfit(weights := _own_state(other), _own_state(part)):
+        elif misfit := _misfit(weights, _own_state(part.state_dict())):
             left[name] = misfit
         else:
             part.load_state_dict(weights, strict=False)
@@ -88,6 +92,21 @@ def take_initial_weights(method: Method, config: Config) -> dict[str, Any]:
         _log.warning("network.instance_norm differs from %s's, so its backbone will see other inputs.", config.init)
     method.after_init(taken)
     return {"run": config.init, "taken": taken, "not_taken": left}
+
+
+def _their_parts(folder: Path, description: Description, method: Method, config: Config) -> dict[str, State]:
+    if is_users_method(description.method) and description.method != config.method:
+        # Its code was not asked for, so its parts are known only by our own parts' names.
+        weights = read_weights(folder, description).items()
+        return {
+            name: _own_state(
+                {key.removeprefix(f"{name}."): value for key, value in weights if key.startswith(f"{name}.")}
+            )
+            for name in _parts(method.model)
+        }
+    model, _ = load_model(folder, description.method)
+    parts = _parts(model) | {_ANY_BACKBONE: model.first_backbone()}
+    return {name: _own_state(part.state_dict()) for name, part in parts.items()}
 
 
 def _parts(model: Classifier) -> dict[str, nn.Module]:
@@ -109,11 +128,11 @@ def _parts(model: Classifier) -> dict[str, nn.Module]:
     return parts
 
 
-def _own_state(part: nn.Module) -> dict[str, Tensor]:
-    return {name: tensor for name, tensor in part.state_dict().items() if not name.startswith("whitening.")}
+def _own_state(state: State) -> State:
+    return {name: tensor for name, tensor in state.items() if not name.startswith("whitening.")}
 
 
-def _misfit(given: dict[str, Tensor], wanted: dict[str, Tensor]) -> str | None:
+def _misfit(given: State, wanted: State) -> str | None:
     if given.keys() != wanted.keys():
         return "it is built differently"
     for name, tensor in wanted.items():

@@ -11,7 +11,7 @@ from typing import Any, Self
 import torch
 import torch.distributed as dist
 
-from trainer.engine.collectives import rank, world_size
+from trainer.collectives import rank, world_size
 
 _SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1)
 _BY_FILE = 255

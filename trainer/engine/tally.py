@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from trainer.engine.collectives import gather_rows
+from trainer.collectives import gather_rows
 
 
 class NonFiniteLoss(Exception):

@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from trainer.engine.collectives import broadcast_tensors, mean_over_ranks, world_size
+from trainer.collectives import broadcast_tensors, mean_over_ranks, world_size
 from trainer.engine.stepper import AUTOCAST_TYPES, OptimizerState, Stepper, named_values
 from trainer.methods.base import Batches, Gradients, Method, Step, Update
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from data_shards import Batch, ImageSet, View, eval_batches
-from trainer.engine.collectives import gather_rows, rank, world_size
+from trainer.collectives import gather_rows, rank, world_size
 from trainer.models.classifier import Prediction
 
 

@@ -13,7 +13,7 @@ from sklearn.model_selection import cross_val_score
 from data_shards import ImageSet, eval_batches
 from trainer.errors import InputError
 from trainer.evaluation.metrics import collapse_warning
-from trainer.explain.predictor import BATCH_SIZE, Predictor
+from trainer.prediction import BATCH_SIZE, StoredModel
 
 SAMPLE = 600
 FEWEST_IMAGES = 10
@@ -44,7 +44,7 @@ class Diagnosis:
     warning: str | None
 
 
-def diagnose(predictor: Predictor, source: ImageSet, target: ImageSet) -> Diagnosis:
+def diagnose(predictor: StoredModel, source: ImageSet, target: ImageSet) -> Diagnosis:
     """The terms of paper 1's Theorem 3.1 that can be estimated, on up to `SAMPLE` images of each domain."""
     source = predictor.aligned(source)
     source = source.subset(source.labels >= 0)
@@ -63,7 +63,7 @@ def diagnose(predictor: Predictor, source: ImageSet, target: ImageSet) -> Diagno
 
 
 @torch.no_grad()
-def look_at(predictor: Predictor, images: ImageSet) -> Domain:
+def look_at(predictor: StoredModel, images: ImageSet) -> Domain:
     images = images.subset(np.arange(min(len(images), SAMPLE)))  # packing shuffles, so this is a fair sample
     model, parts = predictor.model, []
     for batch in eval_batches(images, predictor.view, BATCH_SIZE, device=predictor.device):

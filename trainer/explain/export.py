@@ -10,9 +10,9 @@ import torch
 from torch import Tensor, nn
 
 from trainer.errors import InputError, TrainingError, import_extra
-from trainer.explain.predictor import Predictor
 from trainer.files import written
 from trainer.models.classifier import Classifier
+from trainer.prediction import StoredModel
 
 METADATA_KEY = "conceptshift.json"
 FORMAT_VERSION = 1
@@ -29,7 +29,7 @@ class _Exported(nn.Module):
         return (logits.softmax(1), concepts) if self.model.concept_names else (logits.softmax(1),)
 
 
-def export_model(predictor: Predictor, out: Path) -> None:
+def export_model(predictor: StoredModel, out: Path) -> None:
     """The file is checked against the model, at another batch size than it was traced with, before it appears."""
     if out.suffix not in (".onnx", ".pt2"):
         raise InputError(f"--out: {out} must end in .onnx, or in .pt2 for torch.export.")
@@ -86,7 +86,7 @@ def _as_onnx(
     return content, [torch.from_numpy(result) for result in session.run(None, {"images": images.numpy()})]
 
 
-def _metadata(predictor: Predictor, outputs: list[str]) -> dict[str, object]:
+def _metadata(predictor: StoredModel, outputs: list[str]) -> dict[str, object]:
     view = predictor.view
     crop = "each side" if view.squash else "the shorter side, as a square"
     return {

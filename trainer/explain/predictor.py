@@ -1,156 +1,23 @@
-"""A stored model, ready to use."""
+"""What `trainer.load` returns: a stored model that also diagnoses, reports and exports."""
 
 import copy
-import math
-import numbers
 import os
-from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
-import numpy as np
 import torch
-from PIL import Image
-from torch import Tensor
 
-from data_shards import Batch, ImageSet, eval_batches, eval_pixels, find_images, load_image
-from data_shards.image_files import upright_rgb
-from trainer.engine.splits import settle_overlap, warn_of_foreign_concepts
-from trainer.errors import InputError, nearest
-from trainer.evaluation.interventions import intervention_curves
-from trainer.evaluation.metrics import score
-from trainer.evaluation.outputs import Outputs, outputs_of
-from trainer.explain.opening import open_model
-from trainer.explain.prototypes import Prototype, Strongest, most_relevant
-from trainer.features.table import FeaturePass, FeatureTable
-from trainer.models.classifier import Classifier, Prediction
-from trainer.models.names import read_names, write_names
-from trainer.models.store import Description
+from data_shards import ImageSet
+from trainer.prediction import Answer, Explanation, StoredModel
 
 if TYPE_CHECKING:
     from trainer.explain.diagnosis import Diagnosis
 
-Picture = str | os.PathLike[str] | Image.Image
-BATCH_SIZE = 64
+__all__ = ["Answer", "Explanation", "Predictor"]
 
 
-@dataclass(frozen=True)
-class Answer:
-    label: str
-    confidence: float
-    probabilities: dict[str, float]
-    concepts: dict[str, float]
-    """Each concept's probability, or its activation if the model's concepts are not probabilities."""
-
-
-@dataclass(frozen=True)
-class Explanation:
-    label: str
-    confidence: float
-    logit: float
-    concepts: dict[str, float]
-    contributions: dict[str, float]
-    """What each concept gives to the logit, largest first."""
-    bias: float | None
-    """With a linear head, the contributions and this add up to the logit. Otherwise it is None, and a contribution is
-    how far the logit falls when that concept alone is set to 0."""
-    most_relevant: str
-    """The concept that gives most, among those that the model finds in the image."""
-
-
-class Predictor:
-    def __init__(self, model: Classifier, description: Description, folder: Path, device: torch.device) -> None:
-        self.model, self.description, self.folder, self.device = model.to(device), description, folder, device
-        self.view = description.view.at(description.spec.image_size)
-
-    @classmethod
-    def open(cls, path: str | os.PathLike[str], device: str | None = None) -> "Predictor":
-        return cls(*open_model(Path(path).expanduser()), _device(device))
-
-    @property
-    def class_names(self) -> tuple[str, ...]:
-        return self.description.spec.class_names
-
-    @property
-    def concept_names(self) -> tuple[str, ...]:
-        """With the names that the user has given."""
-        return tuple(self.description.given_names.get(name, name) for name in self.model.concept_names)
-
-    @torch.no_grad()
-    def predict(self, images: Picture | Iterable[Picture]) -> list[Answer]:
-        """One answer per image, for files, folders or PIL images."""
-        return [answer for pixels in self._batches(images) for answer in self.answers(self.model(pixels))]
-
-    @torch.no_grad()
-    def explain(self, image: Picture, label: str | None = None) -> Explanation:
-        """Why the model gives `label`, by default its own answer, the logit that it does."""
-        code = self._code(image)
-        prediction = self.model.decide(code)
-        (answer,) = self.answers(prediction)
-        label = answer.label if label is None else str(label)
-        column = _position(label, self.class_names, "class")
-        contributions, bias = self.model.contributions(code, column)
-        by_name = zip(self.concept_names, contributions.tolist(), strict=True)
-        return Explanation(
-            label,
-            answer.probabilities[label],
-            float(prediction.logits[0, column]),
-            answer.concepts,
-            dict(sorted(by_name, key=lambda pair: -pair[1])),
-            None if bias is None else float(bias),
-            self.concept_names[most_relevant(self.model, prediction.concepts[0], contributions)],
-        )
-
-    @torch.no_grad()
-    def intervene(self, image: Picture, concepts: Mapping[str, float]) -> Answer:
-        """The answer when the named concepts take these values and the others keep the model's own."""
-        code = self._code(image)
-        override = torch.zeros(1, len(self.concept_names), device=self.device)
-        mask = torch.zeros_like(override, dtype=torch.bool)
-        for name, value in concepts.items():
-            column = self.concept_column(name)
-            is_number = isinstance(value, numbers.Real | np.bool_) and math.isfinite(value)
-            if not is_number or (self.model.concepts_are_probabilities and not 0 <= value <= 1):
-                wanted = "a value from 0 to 1" if self.model.concepts_are_probabilities else "a finite number"
-                raise InputError(f"The concept {name!r} needs {wanted}, not {value!r}.")
-            override[0, column], mask[0, column] = float(value), True
-        return self.answers(self.model.decide(code, override, mask))[0]
-
-    @torch.no_grad()
-    def prototypes(self, images: ImageSet, count: int = 5) -> dict[str, list[Prototype]]:
-        """For each concept, the images that show it most strongly. Memory does not grow with the set."""
-        strongest = Strongest(count, len(self.concept_names))
-        for batch in self._pass_over(images):
-            strongest.add(self.model(batch.views["eval"]).concepts.cpu().numpy(), batch.index.cpu().numpy())
-        return dict(zip(self.concept_names, strongest.prototypes(images), strict=True))
-
-    def name_concepts(self, names: Mapping[str, str]) -> None:
-        """Rename discovered concepts, and store the names in the model's folder."""
-        given = self.description.given_names | read_names(self.folder)
-        for old, new in names.items():
-            column = self.concept_column(old)
-            if column < self.model.labelled_concepts:
-                raise InputError(f"{old!r} is named by the training data. Only discovered concepts can be renamed.")
-            given[self.model.concept_names[column]] = new.strip()
-        renamed = [given.get(name, name) for name in self.model.concept_names]
-        for name in renamed:
-            if not name or renamed.count(name) > 1:
-                raise InputError(f"Every concept needs a name of its own, and {name!r} is not one.")
-        write_names(self.folder, given)
-        self.description = self.description.model_copy(update={"given_names": given})
-
-    def concept_column(self, name: str) -> int:
-        return _position(name, self.concept_names, "concept")
-
-    def intervention_curves(self, images: ImageSet) -> dict[str, Any]:
-        """Class and concept accuracy as more and more concepts are set to their true values."""
-        images, _ = self.scorable(images)
-        if not (self.model.class_reads_concepts and self.model.labelled_concepts and (images.concepts >= 0).any()):
-            raise InputError("Interventions need a model with labelled concepts, and images with concept labels.")
-        return intervention_curves(self.model, self._pass_over(images), self.description.spec.concept_groups)
-
-    # These three import scikit-learn, matplotlib or an exporter, which prediction should not wait for.
+class Predictor(StoredModel):
+    # These import scikit-learn, matplotlib or an exporter, which prediction should not wait for.
 
     def diagnose(self, source: ImageSet, target: ImageSet) -> "Diagnosis":
         """Signs of whether the model has adapted, without target labels."""
@@ -170,83 +37,3 @@ class Predictor:
 
         model = self.model if self.device.type == "cpu" else copy.deepcopy(self.model)
         export_model(Predictor(model, self.description, self.folder, torch.device("cpu")), Path(out))
-
-    def evaluate(self, images: ImageSet) -> dict[str, Any]:
-        """The scores of metrics.json, on the images that have a class label."""
-        warn_of_foreign_concepts(images, self.description.spec.concept_names)
-        images, overlap = self.scorable(images)
-        return score(self.outputs(images), images, self.model) | overlap
-
-    def scorable(self, images: ImageSet) -> tuple[ImageSet, dict[str, int]]:
-        """The labelled images that may be scored, and a count of the few-shot images among those given."""
-        images = self.aligned(images)
-        images = images.subset(np.flatnonzero(images.labels >= 0))
-        if not len(images):
-            raise InputError(f"{images.title} has no class labels to score against. Use `predict` for such images.")
-        few_shot = np.array(self.description.few_shot_images, np.uint64)
-        return settle_overlap(images, few_shot, self.description.drop_few_shot_images)
-
-    def aligned(self, images: ImageSet) -> ImageSet:
-        """The set, numbered as this model's classes and labelled concepts are."""
-        return images.aligned_to(self.class_names, self.description.spec.concept_names)
-
-    @torch.no_grad()
-    def outputs(self, images: ImageSet) -> Outputs:
-        return outputs_of(self.model, self._pass_over(images))
-
-    def _pass_over(self, images: ImageSet) -> Iterator[Batch]:
-        """A model that was trained on stored features reads and fills the same store."""
-        if not self.description.stored_features or not len(images):
-            return eval_batches(images, self.view, BATCH_SIZE, device=self.device)
-        table = FeatureTable(self.model.first_backbone(), self.view, [images], FeaturePass(self.device))
-        return table.batches(images, BATCH_SIZE)
-
-    def pixels(self, image: Picture) -> Tensor:
-        """The model's input for one image: [1, 3, size, size] in 0..1, on the CPU."""
-        if not isinstance(image, str | os.PathLike | Image.Image):
-            raise InputError(f"Give a path or a PIL image, not {type(image).__name__}.")
-        return eval_pixels(
-            [upright_rgb(image) if isinstance(image, Image.Image) else load_image(Path(image))], self.view
-        )
-
-    def answers(self, prediction: Prediction) -> list[Answer]:
-        answers = []
-        for row, concepts in zip(prediction.logits.softmax(1).tolist(), prediction.concepts.tolist(), strict=True):
-            probabilities = dict(zip(self.class_names, row, strict=True))
-            label = max(probabilities, key=probabilities.__getitem__)
-            answers.append(
-                Answer(label, probabilities[label], probabilities, dict(zip(self.concept_names, concepts, strict=True)))
-            )
-        return answers
-
-    def _code(self, image: Picture) -> Tensor:
-        if not self.model.class_reads_concepts:
-            raise InputError(
-                f"A {self.description.method} model does not decide through concepts, so it has none to show or set."
-            )
-        return self.model.encode(self.pixels(image).to(self.device))
-
-    def _batches(self, images: Picture | Iterable[Picture]) -> Iterator[Tensor]:
-        given = [images] if isinstance(images, str | os.PathLike | Image.Image) else list(images)
-        pictures: list[Picture] = []
-        for item in given:
-            pictures += find_images([Path(item)]) if isinstance(item, str | os.PathLike) else [item]
-        for start in range(0, len(pictures), BATCH_SIZE):
-            yield torch.cat([self.pixels(picture) for picture in pictures[start : start + BATCH_SIZE]]).to(self.device)
-
-
-def _position(name: str, names: tuple[str, ...], kind: str) -> int:
-    if name not in names:
-        hint = nearest(name, names) or f" It has {', '.join(names[:12]) or 'none'}{', ...' * (len(names) > 12)}."
-        raise InputError(f"The model has no {kind} {name!r}.{hint}")
-    return names.index(name)
-
-
-def _device(name: str | None) -> torch.device:
-    try:
-        device = torch.device(name or ("cuda" if torch.cuda.is_available() else "cpu"))
-    except RuntimeError as error:
-        raise InputError(f"There is no device {name!r}. Use cpu, cuda or cuda:N.") from error
-    if device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
-        raise InputError(f"This machine has no GPU {name!r}. Use --device cpu.")
-    return device

@@ -10,19 +10,19 @@ from data_shards import ImageSet, eval_pixels
 from trainer.errors import InputError
 from trainer.evaluation.metrics import score
 from trainer.evaluation.outputs import Outputs
+from trainer.evaluation.prototypes import thumbnail
 from trainer.explain import figures
 from trainer.explain.diagnosis import Diagnosis, diagnose, look_at, map_points
-from trainer.explain.predictor import Predictor
-from trainer.explain.prototypes import thumbnail
-from trainer.explain.run_data import RunData, open_run_data
 from trainer.explain.switches import switch_levels, switchboard
 from trainer.files import written
+from trainer.prediction import StoredModel
+from trainer.storage.run_data import RunData, open_run_data
 
 SEARCHED_FOR_PROTOTYPES, SCORED_FOR_CURVES = 10_000, 2000
 _SAMPLES, _MISTAKES, _PROTOTYPES, _BINS, _LARGEST_TABLE = 6, 12, 5, 10, 25
 
 
-def write_report(predictor: Predictor, out: Path, data_changes: dict[str, str]) -> None:
+def write_report(predictor: StoredModel, out: Path, data_changes: dict[str, str]) -> None:
     """`data_changes` replaces settings of the run's `data` section, for data that has moved or is new."""
     if out.is_dir():
         raise InputError(f"--out: {out} is a folder. Name an HTML file.")
@@ -41,7 +41,7 @@ def write_report(predictor: Predictor, out: Path, data_changes: dict[str, str]) 
         stream.write(page.encode(errors="backslashreplace"))
 
 
-def _content(predictor: Predictor, data: RunData) -> dict[str, Any]:
+def _content(predictor: StoredModel, data: RunData) -> dict[str, Any]:
     model, splits = predictor.model, data.splits
     source = predictor.aligned(splits.source)
     test, overlap = predictor.scorable(splits.test) if splits.test else (None, {})
@@ -102,7 +102,7 @@ def _map(diagnosis: Diagnosis) -> str | None:
     return figures.figure_url(figures.domain_map(points, predicted)) if points else None
 
 
-def _results(predictor: Predictor, test: ImageSet, outputs: Outputs) -> dict[str, Any]:
+def _results(predictor: StoredModel, test: ImageSet, outputs: Outputs) -> dict[str, Any]:
     names = predictor.class_names
     predicted, confidence = outputs.probabilities.argmax(1), outputs.probabilities.max(1)
     counts = np.zeros((len(names),) * 2, np.int64)
@@ -143,7 +143,7 @@ def _sample_rows(images: ImageSet, outputs: Outputs) -> list[int]:
 
 
 def _concepts(
-    predictor: Predictor,
+    predictor: StoredModel,
     source: ImageSet,
     target: ImageSet | None,
     test: ImageSet | None,

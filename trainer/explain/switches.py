@@ -6,14 +6,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from trainer.explain.predictor import Predictor
-from trainer.explain.prototypes import most_relevant
+from trainer.evaluation.prototypes import most_relevant
+from trainer.prediction import StoredModel
 
 MOST_SWITCHES = 11
 _ANSWERS_SHOWN, _CHUNK = 3, 256
 
 
-def switch_levels(predictor: Predictor, source_concepts: np.ndarray) -> np.ndarray:
+def switch_levels(predictor: StoredModel, source_concepts: np.ndarray) -> np.ndarray:
     """[2, K]: each concept's "off" and "on". For activations, their 5th and 95th percentiles in the source."""
     if predictor.model.concepts_are_probabilities:
         return np.repeat([[0.0], [1.0]], source_concepts.shape[1], axis=1)
@@ -21,7 +21,7 @@ def switch_levels(predictor: Predictor, source_concepts: np.ndarray) -> np.ndarr
 
 
 @torch.no_grad()
-def switchboard(predictor: Predictor, pixels: Tensor, levels: np.ndarray) -> dict[str, Any]:
+def switchboard(predictor: StoredModel, pixels: Tensor, levels: np.ndarray) -> dict[str, Any]:
     """The concepts that move one image's answer most, and the answers when any of them are flipped.
 
     Bit i of a row's number in `answers` says that switch i is flipped; the others keep the model's own value.

@@ -10,20 +10,15 @@ import torch
 
 from data_shards import DataError, find_images
 from trainer.errors import InputError
-from trainer.explain.predictor import BATCH_SIZE, Predictor
-from trainer.files import written
+from trainer.files import as_text, written
+from trainer.prediction import BATCH_SIZE, StoredModel
 
 _log = logging.getLogger(__name__)
 _COLUMNS = ("path", "label", "confidence")
 
 
-def as_text(cell: str) -> str:
-    """A leading apostrophe keeps a spreadsheet from running the cell as a formula."""
-    return f"'{cell}" if cell.lstrip().startswith(("=", "+", "-", "@")) or cell.startswith(("\t", "\r")) else cell
-
-
 @torch.no_grad()
-def write_predictions(predictor: Predictor, paths: Sequence[Path], out: Path) -> list[Path]:
+def write_predictions(predictor: StoredModel, paths: Sequence[Path], out: Path) -> list[Path]:
     """Returns the images that could not be read; each is reported and has no row."""
     files = find_images(paths)
     if out.is_dir() or out.resolve() in {file.resolve() for file in files}:

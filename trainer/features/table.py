@@ -14,7 +14,7 @@ from torch import Tensor
 
 from data_shards import Batch, ImageSet, View, eval_batches
 from data_shards.loaders.render import to_device
-from trainer.engine.collectives import from_first_rank, gather_rows, rank, world_size
+from trainer.collectives import from_first_rank, gather_rows, rank, world_size
 from trainer.errors import TrainingError
 from trainer.features.store import FeatureStore, image_keys
 from trainer.models.backbones import Backbone

@@ -7,17 +7,17 @@ import dataclasses
 import logging
 import math
 from collections.abc import Mapping
-from typing import Any, Literal
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from data_shards import Batch, ImageSet
-from trainer.config import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, Section, Share
-from trainer.engine.collectives import from_first_rank, from_previous_row, rank
+from trainer.collectives import from_first_rank, from_previous_row, rank
 from trainer.errors import InputError
 from trainer.methods.base import Batches, Features, Losses, Method, Need, Step, StreamName
+from trainer.methods.settings.adapt import Settings
 from trainer.models.concept_embedding import ConceptEmbeddingModel
 from trainer.models.spec import ModelSpec
 from trainer.objectives.contrast import contrastive_loss
@@ -34,27 +34,6 @@ _SAID = {
     "clusters": "by its own clusters, without assuming that it holds every class",
     "all_classes": "by its own clusters; it seems to hold every class",
 }
-
-
-class Settings(Section):
-    strategy: Literal["auto", "probe", "centres", "even_centres", "neighbours", "clusters", "all_classes"] = "auto"
-    """How boldly the target is labelled; auto takes the boldest way that the target's neighbour graph supports."""
-    discovered: NonNegativeInt | None = None
-    """Concepts to discover beside the labelled ones; by default as many as it takes to tell the classes apart."""
-    embedding_size: PositiveInt = 16
-    """Size of each concept's positive and negative embedding."""
-    lambda_c: NonNegativeFloat = 2.0
-    """Weight of the concept loss."""
-    lambda_swap: NonNegativeFloat = 1.0
-    """Weight of the swap loss, which makes the class follow from the concepts."""
-    lambda_contrast: NonNegativeFloat = 0.0
-    """Weight of NT-Xent between two passes of an image with different dropout."""
-    temperature: PositiveFloat = 0.5
-    """Temperature of NT-Xent."""
-    dropout: Share = 0.1
-    """Share of the features that each training pass hides."""
-    smoothing: Share = 0.05
-    """Label smoothing."""
 
 
 class Adapt(Method):

@@ -112,7 +112,7 @@ class Average(NamedTuple):
 
 
 class Method(nn.Module):
-    """Subclass this in a file of `trainer/methods`, beside a `Settings` class.
+    """Subclass this, with a `Settings` class inside or beside it, and train with `--method package.module:Class`.
 
     Every rank must make the same module calls in the same order, and every trained parameter must take part in
     every step. State that the next step depends on belongs in buffers, which checkpoints hold.

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from trainer.engine.collectives import mean_over_ranks
+from trainer.collectives import mean_over_ranks
 from trainer.objectives.supervised import at_least_float32
 
 

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from trainer.engine.collectives import sum_over_ranks
+from trainer.collectives import sum_over_ranks
 from trainer.objectives.supervised import at_least_float32
 
 

@@ -5,7 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from concept_kernels import nt_xent
-from trainer.engine.collectives import group, sum_over_ranks
+from trainer.collectives import group, sum_over_ranks
 from trainer.objectives.supervised import at_least_float32
 
 

@@ -1,6 +1,7 @@
 """Fitting concepts and a sparse head to a frozen backbone."""
 
 import logging
+from collections.abc import Callable
 
 import numpy as np
 import torch
@@ -8,7 +9,6 @@ from sklearn.svm import SVC
 from torch import Tensor
 
 from trainer.errors import InputError
-from trainer.methods.base import Sweep
 from trainer.models.bottlenecks import PostHocBottleneck
 
 _log = logging.getLogger(__name__)
@@ -29,7 +29,9 @@ def choose_examples(concepts: np.ndarray, names: tuple[str, ...], count: int, se
     return examples
 
 
-def fit_planes(model: PostHocBottleneck, sweep: Sweep, examples: list[np.ndarray], penalty: float) -> None:
+def fit_planes(
+    model: PostHocBottleneck, sweep: Callable[..., Tensor], examples: list[np.ndarray], penalty: float
+) -> None:
     """A linear SVM for each concept, with C = `penalty`."""
     if not model.backbone.pretrained:
         _log.warning(

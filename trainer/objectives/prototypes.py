@@ -9,8 +9,8 @@ import torch
 from torch import Tensor, nn
 
 from data_shards import ImageSet, View, eval_pixels
-from trainer.engine.batch_norm import share_statistics
-from trainer.engine.collectives import rank, sum_over_ranks, world_size
+from trainer.batch_norm import share_statistics
+from trainer.collectives import rank, sum_over_ranks, world_size
 
 _log = logging.getLogger(__name__)
 _CHUNK = {"cpu": 48, "cuda": 384}

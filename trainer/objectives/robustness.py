@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from trainer.engine.collectives import sum_over_ranks
+from trainer.collectives import sum_over_ranks
 from trainer.objectives.supervised import at_least_float32
 
 NO_ZERO = "takes gradients inside its forward pass, which DeepSpeed's hooks mistake for the backward pass"

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from data_shards import Batch
-from trainer.engine.collectives import from_previous_row, masked_mean
+from trainer.collectives import from_previous_row, masked_mean
 from trainer.models.concept_embedding import ConceptEmbeddingModel
 
 

@@ -11,9 +11,9 @@ from sklearn.covariance import ledoit_wolf
 from torch import Tensor, nn
 
 from data_shards import ImageSet, View
-from trainer.config import NonNegativeFloat, PositiveFloat, PositiveInt, Section, Share
-from trainer.engine.collectives import gather_rows
+from trainer.collectives import gather_rows
 from trainer.methods.base import Batches, Losses, Method, Need, Step, StreamName, Update
+from trainer.methods.settings.conda import Settings
 from trainer.models.bottlenecks import PostHocBottleneck
 from trainer.models.clip import ZeroShotHead
 from trainer.models.spec import ModelSpec
@@ -21,25 +21,6 @@ from trainer.objectives.post_hoc import choose_examples, elastic_net, fit_planes
 from trainer.objectives.supervised import at_least_float32, class_loss, labels_of
 
 _STRONGEST, _IMAGES_PER_CLASS = 10, 100
-
-
-class Settings(Section):
-    examples: PositiveInt = 50
-    """Source images with each concept, and as many without, that its SVM is fitted to."""
-    svm_c: PositiveFloat = 0.1
-    """The SVMs' C."""
-    sparsity: NonNegativeFloat = 2e-3
-    """Weight of the head's elastic net on the source."""
-    source_share: Share = 0.8
-    """Share of the steps that train the head and the probe on the source; the rest adapt."""
-    stage_updates: PositiveInt = 20
-    """Updates in each of the three stages, for every target batch."""
-    residual_concepts: PositiveInt = 5
-    """How many concepts the third stage adds."""
-    prompt: str | None = None
-    """With a CLIP backbone, such as "an image of {}": zero-shot labels replace the probe's where they are surer."""
-    stored_features: bool = False
-    """Read the evaluation view's features from the store, in place of running the backbone on training views."""
 
 
 def mahalanobis_loss(scores: Tensor, labels: Tensor, means: Tensor, precisions: Tensor) -> Tensor:

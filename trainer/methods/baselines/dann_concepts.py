@@ -4,23 +4,12 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from trainer.config import NonNegativeFloat, PositiveInt, Section
 from trainer.methods.base import Batches, Losses, Step
 from trainer.methods.baselines.dann import Dann
+from trainer.methods.settings.dann_concepts import Settings as Settings
 from trainer.models.classifier import BlackBox, Prediction, replace_where
 from trainer.models.spec import ModelSpec
 from trainer.objectives.supervised import concept_loss, concepts_of
-
-
-class Settings(Section):
-    width: PositiveInt = 256
-    """Width of the bottleneck that the classifier and the discriminator read."""
-    discriminator_width: PositiveInt = 1024
-    """Width of the discriminator's two hidden layers."""
-    lambda_d: NonNegativeFloat = 1.0
-    """The factor on the reversed gradient rises from 0 towards this."""
-    lambda_c: NonNegativeFloat = 5.0
-    """Weight of the concept loss."""
 
 
 class SideConcepts(BlackBox):

@@ -4,23 +4,12 @@ from collections.abc import Mapping
 from typing import Any
 
 from data_shards import ImageSet, View
-from trainer.config import NonNegativeFloat, PositiveFloat, PositiveInt, Section
 from trainer.methods.base import Batches, Losses, Method, Need, Step, StreamName
+from trainer.methods.settings.pcbm import Settings
 from trainer.models.bottlenecks import PostHocBottleneck
 from trainer.models.spec import ModelSpec
 from trainer.objectives.post_hoc import NO_ZERO, choose_examples, elastic_net, fit_planes
 from trainer.objectives.supervised import accuracy, class_loss, labels_of
-
-
-class Settings(Section):
-    examples: PositiveInt = 50
-    """Source images with each concept, and as many without, that its SVM is fitted to."""
-    svm_c: PositiveFloat = 0.1
-    """The SVMs' C."""
-    sparsity: NonNegativeFloat = 1e-5
-    """Weight of the head's elastic net."""
-    stored_features: bool = False
-    """Read the evaluation view's features from the store, in place of running the backbone on training views."""
 
 
 class Pcbm(Method):

@@ -9,9 +9,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from data_shards import ImageSet, View
-from trainer.config import PositiveInt, Section, Share
-from trainer.engine.collectives import sum_over_ranks
+from trainer.collectives import sum_over_ranks
 from trainer.methods.base import Batches, Losses, Method, Need, Step, StreamName
+from trainer.methods.settings.srdc import Settings
 from trainer.models.backbones import build_backbone
 from trainer.models.classifier import BlackBox
 from trainer.models.heads import normalised_layer
@@ -20,17 +20,6 @@ from trainer.objectives.alignment import rising
 from trainer.objectives.supervised import accuracy, at_least_float32, class_loss, labels_of
 
 _K_MEANS_ROUNDS = 5
-
-
-class Settings(Section):
-    width: PositiveInt = 512
-    """Width of the bottleneck."""
-    epochs: PositiveInt = 20
-    """How many times in a run both domains are embedded and the target is clustered."""
-    beta: Share = 1.0
-    """After the first epoch, the share of the auxiliary distribution in the target's labels; the rest is k-means'."""
-    source_sample: PositiveInt = 20_000
-    """The source's class means come from at most this many images."""
 
 
 def class_means(features: Tensor, labels: Tensor, otherwise: Tensor) -> Tensor:

@@ -8,10 +8,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from data_shards import ImageSet, View
-from trainer.config import NonNegativeFloat, PositiveInt, Section, Share
-from trainer.engine.collectives import masked_mean
+from trainer.collectives import masked_mean
 from trainer.methods.base import Batches, Losses, Step
 from trainer.methods.baselines.dann import Dann
+from trainer.methods.settings.utep import Settings as Settings
 from trainer.models.heads import perceptron
 from trainer.models.spec import ModelSpec
 from trainer.objectives.alignment import rising, scale_gradient
@@ -19,21 +19,6 @@ from trainer.objectives.supervised import accuracy, at_least_float32, class_loss
 
 _DOMAINS = ("source", "target")
 _SWEEP_PASSES, _LIVE_PASSES = 10, 3
-
-
-class Settings(Section):
-    width: PositiveInt = 256
-    """Width of the bottleneck that the classifier and the discriminator read."""
-    discriminator_width: PositiveInt = 1024
-    """Width of the discriminator's two hidden layers."""
-    lambda_d: NonNegativeFloat = 1.0
-    """The factor on the reversed gradient rises from 0 towards this."""
-    dropout: Share = 0.5
-    """The discriminator's dropout, by which its uncertainty is measured."""
-    epochs: PositiveInt = 20
-    """Parts of a run; before each but the first, every image's uncertainty is measured."""
-    lambda_bias: NonNegativeFloat = 0.4
-    """The weight of the squared variance rises from 0 towards this."""
 
 
 class _AlwaysDropout(nn.Dropout):

@@ -4,17 +4,12 @@ from collections.abc import Mapping
 
 from torch import nn
 
-from trainer.config import Section
 from trainer.methods.base import Method, Need, Step, StreamName, Update
+from trainer.methods.settings.zero_shot import Settings
 from trainer.models.backbones import build_backbone
 from trainer.models.classifier import BlackBox
 from trainer.models.clip import DEFAULT_CLIP, ZeroShotHead
 from trainer.models.spec import ModelSpec
-
-
-class Settings(Section):
-    prompt: str = "an image of {}"
-    """The class's name takes the place of {}."""
 
 
 class ZeroShot(Method):

@@ -1,2 +1,0 @@
-extends: common/comparison_3_shot
-method: botcl

@@ -1,2 +1,0 @@
-extends: common/comparison
-method: cem

@@ -1,3 +1,0 @@
-extends: common/comparison
-method: dann
-dann: {discriminator_width: 256}

@@ -1,3 +1,0 @@
-extends: common/comparison
-method: dann_concepts
-dann_concepts: {discriminator_width: 256}

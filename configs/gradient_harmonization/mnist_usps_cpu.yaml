@@ -1,3 +1,0 @@
-extends: common/comparison
-method: gradient_harmonization
-gradient_harmonization: {discriminator_width: 256}

@@ -1,3 +1,0 @@
-extends: common/comparison
-method: mcd
-mcd: {width: 128}

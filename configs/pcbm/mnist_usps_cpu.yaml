@@ -1,3 +1,0 @@
-extends: common/comparison_frozen
-method: pcbm
-pcbm: {examples: 300}

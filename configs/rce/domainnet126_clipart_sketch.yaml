@@ -1,7 +1,0 @@
-extends: common/paper2_photos
-data:
-  source: lists/domainnet126/labeled_source_images_clipart.txt
-  labelled: lists/domainnet126/labeled_target_images_sketch_3.txt
-  validation: lists/domainnet126/validation_target_images_sketch_3.txt
-  target: lists/domainnet126/unlabeled_target_images_sketch_3.txt
-  test: lists/domainnet126/unlabeled_target_images_sketch_3.txt

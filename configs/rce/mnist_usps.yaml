@@ -1,2 +1,0 @@
-extends: common/paper2_digits
-data: {source: "mnist:train", target: "usps:train", test: "usps:test"}

@@ -1,6 +1,0 @@
-extends: rce/mnist_usps
-steps: 600
-eval_every: 200
-patience: 0
-views:
-  train: {rotate: 10, translate: 0.08, zoom: 0.2, shear: 10}

@@ -1,2 +1,0 @@
-extends: common/pacs_cpu
-data: {source: "pacs/photo", target: "pacs/cartoon", test: "pacs/cartoon"}

@@ -1,2 +1,0 @@
-extends: rce/mnist_usps_cpu
-method: source_target

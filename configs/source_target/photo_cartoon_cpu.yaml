@@ -1,2 +1,0 @@
-extends: rce/photo_cartoon_cpu
-method: source_target

@@ -1,2 +1,0 @@
-extends: rce/photo_sketch_cpu
-method: source_target

@@ -1,2 +1,0 @@
-# Not yet run.
-extends: [unified/domainnet126_painting_clipart, common/unified_vit]

@@ -1,8 +1,0 @@
-# Not yet run.
-extends: common/unified_resnet34
-data:
-  source: lists/domainnet126/labeled_source_images_real.txt
-  labelled: lists/domainnet126/labeled_target_images_clipart_3.txt
-  validation: lists/domainnet126/validation_target_images_clipart_3.txt
-  target: lists/domainnet126/unlabeled_target_images_clipart_3.txt
-  test: lists/domainnet126/unlabeled_target_images_clipart_3.txt

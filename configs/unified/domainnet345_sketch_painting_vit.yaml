@@ -1,2 +1,0 @@
-# Not yet run.
-extends: [unified/domainnet345_sketch_painting, common/unified_vit]

@@ -1,2 +1,0 @@
-extends: common/unified_digits
-data: {source: "mnist:train", target: "usps:train", test: "usps:test"}

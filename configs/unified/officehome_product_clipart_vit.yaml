@@ -1,2 +1,0 @@
-# Not yet run.
-extends: [unified/officehome_product_clipart, common/unified_vit]

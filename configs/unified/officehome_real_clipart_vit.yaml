@@ -1,2 +1,0 @@
-# Not yet run.
-extends: [unified/officehome_real_clipart, common/unified_vit]

@@ -1,2 +1,0 @@
-extends: common/unified_photos_cpu
-data: {source: "pacs/photo", target: "pacs/sketch", test: "pacs/sketch"}

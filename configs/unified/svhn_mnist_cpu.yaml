@@ -1,2 +1,0 @@
-extends: common/unified_digits
-data: {source: "svhn:train", target: "mnist:train", test: "mnist:test"}

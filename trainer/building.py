@@ -1,0 +1,39 @@
+"""From a run's settings and data to its method."""
+
+import numpy as np
+import torch
+
+from data_shards import ImageSet
+from trainer.config import Config
+from trainer.methods import method_class, settings_class
+from trainer.methods.base import Method
+from trainer.models.spec import ModelSpec
+from trainer.splits import Splits
+
+
+def resolve_auto(config: Config, source: ImageSet) -> Config:
+    """Settle the image size and the backbone from the source's own images."""
+    config = config.model_copy(deep=True)
+    method = method_class(config.method)
+    if config.data.image_size == "auto":
+        side = np.median(source.sizes.min(1))
+        config.data.image_size = method.auto_image_size or (32 if side <= 64 else min(224, int(side) // 32 * 32))
+    if config.backbone == "auto":
+        config.backbone = method.auto_backbones[config.data.image_size > 32]
+    return config
+
+
+def build_method(config: Config, splits: Splits) -> Method:
+    source = splits.source
+    spec = ModelSpec(
+        config.backbone,
+        int(config.data.image_size),
+        source.class_names,
+        source.concept_names,
+        source.concept_groups,
+        config.network,
+    )
+    torch.manual_seed(config.seed)
+    method = method_class(config.method)(spec, settings_class(config.method).model_validate(config.options))
+    method.model.first_backbone().check_image_size(spec)
+    return method

@@ -1,0 +1,1 @@
+"""The sub-commands. Each imports torch only when it runs, so that help is quick."""

@@ -1,0 +1,175 @@
+"""The sub-commands that use a trained model. Heavy imports wait until one runs."""
+
+import argparse
+import dataclasses
+import json
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import data_shards
+from data_shards.commands import add_layout_options
+from trainer.errors import InputError
+
+if TYPE_CHECKING:
+    from trainer.explain.predictor import Predictor
+
+_DATA = "packed shards, or anything `pack` reads"
+
+
+def add_model_commands(commands: Any) -> None:
+    def add(name: str, run: Callable[[argparse.Namespace], int | None], summary: str) -> argparse.ArgumentParser:
+        command = commands.add_parser(name, help=summary, description=f"{summary[0].upper()}{summary[1:]}.")
+        command.add_argument("run_dir", type=Path, help="a run folder, its model folder or one of its checkpoints")
+        command.add_argument("--device", help="cpu, cuda or cuda:N (default: a GPU if there is one)")
+        command.add_argument("--method", metavar="MODULE:CLASS", help="the run's method, if that is your own")
+        command.set_defaults(run=run)
+        return command
+
+    evaluate = add("evaluate", _evaluate, "score a model on labelled images, as JSON")
+    evaluate.add_argument("data", help=_DATA)
+    evaluate.add_argument("--concepts", type=Path, help="a table of the true concepts, by class or by image")
+    evaluate.add_argument("--interventions", action="store_true", help="add accuracy as concepts are corrected")
+
+    predict = add("predict", _predict, "write each image's class, confidence and concepts to a CSV file")
+    predict.add_argument("images", type=Path, nargs="+", help="image files or folders")
+    predict.add_argument("--out", type=Path, required=True, help="the CSV file to write")
+
+    explain = add("explain", _explain, "show what each concept gives to an image's class, as JSON")
+    explain.add_argument("image", type=Path)
+    explain.add_argument("--label", help="explain this class in place of the predicted one")
+    explain.add_argument(
+        "--like",
+        metavar="DATA",
+        nargs="+",
+        default=[],
+        help="add these sets' best examples of the most relevant concept",
+    )
+
+    intervene = add("intervene", _intervene, "set concepts by name and show the answer before and after, as JSON")
+    intervene.add_argument("image", type=Path)
+    intervene.add_argument("settings", metavar="CONCEPT=VALUE", nargs="+")
+
+    prototypes = add("prototypes", _prototypes, "list the images that show each concept most strongly, as JSON")
+    prototypes.add_argument("data", nargs="+", help=_DATA)
+    prototypes.add_argument("--count", type=int, default=5, help="images per concept (default: 5)")
+
+    diagnose = add("diagnose", _diagnose, "show signs of whether the model adapted, without target labels, as JSON")
+    diagnose.add_argument("source", help=_DATA)
+    diagnose.add_argument("target", help=_DATA)
+    diagnose.add_argument("--concepts", type=Path, help="a table of the source's concepts")
+
+    for command in (evaluate, explain, prototypes, diagnose):
+        command.add_argument("--root", type=Path, default=Path("data"), help="where named sets lie (default: data)")
+        add_layout_options(command)
+
+    name = add("name", _name, "give discovered concepts names that stay with the model")
+    name.add_argument("names", metavar="OLD=NEW", nargs="+")
+
+    report = add("report", _report, "write one HTML file that explains the model and works offline")
+    report.add_argument("--out", type=Path, required=True, help="the HTML file to write")
+    for setting in ("root", "source", "target", "test", "concepts"):
+        report.add_argument(f"--{setting}", help=f"in place of the run's data.{setting}")
+
+    export = add("export", _export, "write the model as a file that runs without conceptshift")
+    export.add_argument("--out", type=Path, required=True, help="FILE.onnx, or FILE.pt2 for torch.export")
+
+
+def _load(arguments: argparse.Namespace, device: str | None = None) -> "Predictor":
+    from trainer.explain.predictor import Predictor
+
+    return Predictor.open(arguments.run_dir, device or arguments.device, arguments.method)
+
+
+def _show(value: Any) -> None:
+    print(json.dumps(value, indent=2, default=dataclasses.asdict), flush=True)
+
+
+def _say_written(out: Path) -> None:
+    """Not on the standard output if the file itself may have gone there."""
+    print(f"Wrote {out}", file=sys.stdout if out.is_file() and not out.is_symlink() else sys.stderr)
+
+
+def _pairs(words: list[str], form: str, split: Callable[[str, str], tuple[str, str, str]]) -> dict[str, str]:
+    for word in words:
+        if "=" not in word:
+            raise InputError(f"{word!r} is not of the form {form}.")
+    return {left: right for left, _, right in (split(word, "=") for word in words)}
+
+
+def _open(arguments: argparse.Namespace, spec: str, concepts: Path | None = None) -> "data_shards.ImageSet":
+    return data_shards.open_images(
+        spec, root=arguments.root, concepts=concepts, layout=data_shards.Layout.of(arguments)
+    )
+
+
+def _evaluate(arguments: argparse.Namespace) -> None:
+    data_shards.check_spec(arguments.data, arguments.root)
+    model = _load(arguments)
+    images = _open(arguments, arguments.data, arguments.concepts)
+    curves = {"interventions": model.intervention_curves(images)} if arguments.interventions else {}
+    _show(model.evaluate(images) | curves)
+
+
+def _predict(arguments: argparse.Namespace) -> int:
+    from trainer.explain.table import write_predictions
+
+    unreadable = write_predictions(_load(arguments), arguments.images, arguments.out)
+    return 1 if unreadable else 0
+
+
+def _explain(arguments: argparse.Namespace) -> None:
+    model = _load(arguments)
+    explanation = model.explain(arguments.image, arguments.label)
+    result = dataclasses.asdict(explanation)
+    if arguments.like:
+        sets = {spec: _open(arguments, spec) for spec in arguments.like}
+        result["prototypes"] = {spec: model.prototypes(sets[spec])[explanation.most_relevant] for spec in sets}
+    _show(result)
+
+
+def _intervene(arguments: argparse.Namespace) -> None:
+    values = {}
+    for name, text in _pairs(arguments.settings, "CONCEPT=VALUE", str.rpartition).items():
+        try:
+            values[name] = float({"yes": "1", "true": "1", "no": "0", "false": "0"}.get(text.lower(), text))
+        except ValueError:
+            raise InputError(f"The concept {name!r} needs a number, yes or no, not {text!r}.") from None
+    model = _load(arguments)
+    after = model.intervene(arguments.image, values)
+    _show({"before": model.predict(arguments.image)[0], "after": after})
+
+
+def _prototypes(arguments: argparse.Namespace) -> None:
+    if arguments.count < 1:
+        raise InputError("--count must be at least 1.")
+    model = _load(arguments)
+    sets = {spec: _open(arguments, spec) for spec in arguments.data}
+    _show({spec: model.prototypes(images, arguments.count) for spec, images in sets.items()})
+
+
+def _diagnose(arguments: argparse.Namespace) -> None:
+    model = _load(arguments)
+    source = _open(arguments, arguments.source, arguments.concepts)
+    diagnosis = model.diagnose(source, _open(arguments, arguments.target))
+    _show({name: value for name, value in vars(diagnosis).items() if name not in ("source", "target")})
+
+
+def _name(arguments: argparse.Namespace) -> None:
+    names = _pairs(arguments.names, "OLD=NEW", str.partition)
+    model = _load(arguments, "cpu")
+    model.name_concepts(names)
+    print("\n".join(model.concept_names))
+
+
+def _report(arguments: argparse.Namespace) -> None:
+    given = {name: getattr(arguments, name) for name in ("root", "source", "target", "test", "concepts")}
+    changes = {name: value for name, value in given.items() if value is not None}
+    _load(arguments).report(arguments.out, **changes)
+    _say_written(arguments.out)
+
+
+def _export(arguments: argparse.Namespace) -> None:
+    _load(arguments, "cpu").export(arguments.out)
+    _say_written(arguments.out)

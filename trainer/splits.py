@@ -1,0 +1,205 @@
+"""Opens a run's data and decides which images may train, which may select and which may only be scored."""
+
+import hashlib
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from data_shards import DataError, ImageSet
+from data_shards.errors import some_of
+from data_shards.names import positions_of
+from trainer.config import Data
+from trainer.errors import InputError, nearest
+from trainer.inputs import Inputs
+from trainer.inputs import check_paths as check_paths
+
+_log = logging.getLogger(__name__)
+
+
+@dataclass
+class Splits:
+    source: ImageSet
+    target: ImageSet | None = None
+    """Carries no labels at all."""
+    labelled: ImageSet | None = None
+    validation: ImageSet | None = None
+    source_validation: ImageSet | None = None
+    test: ImageSet | None = None
+    test_is_development: bool = False
+    drop_overlap: bool = False
+    protocol: dict[str, Any] = field(default_factory=dict)
+    """Counts that a reader of the results needs."""
+
+    def sets(self) -> dict[str, ImageSet]:
+        return {name: value for name, value in vars(self).items() if isinstance(value, ImageSet)}
+
+    def few_shot_ids(self) -> np.ndarray:
+        """The target images whose labels train or select."""
+        sets = (images.content_ids for images in (self.labelled, self.validation) if images is not None)
+        return np.concatenate([np.empty(0, np.uint64), *sets])
+
+    def training_fingerprints(self) -> dict[str, str]:
+        return {name: images.fingerprint for name, images in self.sets().items() if name != "test"}
+
+
+def open_splits(data: Data, needs_concept_labels: bool) -> Splits:
+    inputs = Inputs(data)
+    source = inputs.open("source")
+    if not len(source.class_names):
+        raise InputError(
+            f"data.source: {data.source} has no class labels. Give a folder per class, a list with labels or a table "
+            "with a 'label' column; data.label_column names another column, or several one-hot ones."
+        )
+    if len(source.class_names) < 2:
+        raise InputError(f"data.source: {data.source} has only one class. Give at least two.")
+    if needs_concept_labels and not (source.concepts >= 0).any():
+        raise InputError(
+            f"data.source: {data.source} has no concept labels, and this method learns from them. "
+            "Give a table with --data.concepts, name a table's columns with --data.concept_columns, "
+            "or use --method unified, which finds its own concepts."
+        )
+    extra = [name for name in data.extra_classes if name not in source.class_names]
+    source = source.aligned_to((*source.class_names, *extra), source.concept_names)
+    splits = Splits(_with_labels(source, "source"))
+    if data.source_validation:
+        held_out = max(1, round(data.source_validation * len(splits.source)))
+        splits.source_validation, splits.source = _hold_out(splits.source, held_out, data, "source_validation")
+
+    target, splits.labelled, splits.validation, splits.test = (
+        _open_like(source, inputs, setting) for setting in ("target", "labelled", "validation", "test")
+    )
+    if target is not None and data.development:
+        development, target = _hold_out(target, data.development, data, "development")
+        splits.test, splits.test_is_development = _with_labels(development, "development"), True
+    drawn = target is not None and data.shots > 0 and splits.labelled is None
+    if target is not None and drawn:
+        splits.labelled, validation = _draw_shots(target, data)
+        splits.validation = splits.validation or validation
+    if target is not None:
+        splits.target = target.without_labels()
+    splits.drop_overlap = drawn or data.drop_overlap
+    if splits.test is not None:
+        splits.test, counts = settle_overlap(splits.test, splits.few_shot_ids(), splits.drop_overlap)
+        splits.protocol |= counts
+    splits.protocol |= {"images": {name: len(images) for name, images in splits.sets().items()}}
+    splits.protocol |= {"classes": len(source.class_names), "shots": data.shots, "split_seed": data.split_seed}
+    splits.protocol["fingerprints"] = {name: images.fingerprint for name, images in splits.sets().items()}
+    splits.protocol["notes"] = sorted({note for images in splits.sets().values() for note in images.notes})
+    return splits
+
+
+def warn_of_foreign_concepts(images: ImageSet, concept_names: Sequence[str]) -> None:
+    """Says which of a set's concept labels cannot be used, because the model has no concepts of those names."""
+    positions = positions_of(images.concept_names, concept_names)
+    if concept_names and (foreign := [name for name, k in zip(images.concept_names, positions, strict=True) if k < 0]):
+        _log.warning(
+            "The concepts %s of %s match none of the model's (%s), so they are not used or scored. "
+            "Give a concept the same name in every table.",
+            *(some_of(foreign), images.title, some_of(concept_names)),
+        )
+
+
+def _open_like(source: ImageSet, inputs: Inputs, setting: str) -> ImageSet | None:
+    """Another domain's images, numbered as the source's classes and concepts are."""
+    data = inputs.data
+    if not getattr(data, setting):
+        return None
+    images = inputs.open(setting)
+    if not images.class_names and setting != "target":
+        raise InputError(f"data.{setting}: {getattr(data, setting)} has no class labels. Leave it out, or label it.")
+    try:
+        images.aligned_to(source.class_names, source.concept_names)
+    except DataError as error:
+        hint = f" If these are not classes, write {data.target}:unlabelled." if setting == "target" else ""
+        hint += " If the source really lacks a class, list it in data.extra_classes."
+        raise InputError(f"data.{setting} and data.source name their classes differently. {error}{hint}") from error
+    if setting != "target" or data.development:
+        images = inputs.with_source_table(images, setting)
+        warn_of_foreign_concepts(images, source.concept_names)
+    images = images.aligned_to(source.class_names, source.concept_names)
+    if data.absent_classes:
+        images = _without_absent_classes(_with_labels(images, setting), data)
+    if data.skew > 1 and setting in ("target", "test"):
+        images = _skewed(_with_labels(images, setting), data)
+    return images if setting == "target" else _with_labels(images, setting)
+
+
+def _without_absent_classes(images: ImageSet, data: Data) -> ImageSet:
+    names = images.class_names
+    for name in data.absent_classes:
+        if name not in names:
+            raise InputError(f"data.absent_classes: the source has no class {name!r}.{nearest(name, names)}")
+    kept = np.flatnonzero(~np.isin(images.labels, [names.index(name) for name in data.absent_classes]))
+    if not len(kept):
+        raise InputError("data.absent_classes leaves no image. Name fewer classes.")
+    return images.subset(kept)
+
+
+def _skewed(images: ImageSet, data: Data) -> ImageSet:
+    """Class sizes that fall geometrically, as large as the images allow."""
+    shares = np.geomspace(1, 1 / data.skew, len(images.class_names))
+    counts = np.bincount(images.labels, minlength=len(shares))
+    wanted = np.ceil(shares * (counts / shares)[counts > 0].min()).astype(int)
+    order = _shuffled(images, data, "skew")
+    kept = [order[images.labels[order] == label][:count] for label, count in enumerate(wanted)]
+    return images.subset(np.sort(np.concatenate(kept)))
+
+
+def _with_labels(images: ImageSet, setting: str) -> ImageSet:
+    known = np.flatnonzero(images.labels >= 0)
+    if not len(known):
+        raise InputError(f"data.{setting} needs images with class labels, and there are none.")
+    if len(known) < len(images):
+        _log.warning("data.%s: %d images have no class and are left out.", setting, len(images) - len(known))
+        return images.subset(known)
+    return images
+
+
+def _shuffled(images: ImageSet, data: Data, purpose: str) -> np.ndarray:
+    salt = int.from_bytes(hashlib.sha256(purpose.encode()).digest()[:4], "big")
+    # RandomState's streams are frozen across NumPy versions, so a recorded seed always gives the same draw.
+    return np.random.RandomState([data.split_seed, salt]).permutation(len(images))
+
+
+def _hold_out(images: ImageSet, count: int, data: Data, setting: str) -> tuple[ImageSet, ImageSet]:
+    if count >= len(images):
+        raise InputError(f"data.{setting} would hold out all {len(images)} images. Lower it.")
+    order = _shuffled(images, data, setting)
+    return images.subset(np.sort(order[:count])), images.subset(np.sort(order[count:]))
+
+
+def _draw_shots(target: ImageSet, data: Data) -> tuple[ImageSet, ImageSet | None]:
+    if not (target.labels >= 0).any():
+        raise InputError(
+            f"data.shots draws labelled images from data.target, and {data.target} has no labels. "
+            "Give the labelled ones with --data.labelled, or set --data.shots 0."
+        )
+    order = _shuffled(target, data, "shots")
+    by_class = {name: order[target.labels[order] == label] for label, name in enumerate(target.class_names)}
+    if short := [f"{name} ({len(rows)})" for name, rows in by_class.items() if len(rows) < data.shots]:
+        _log.warning("data.shots: these classes have fewer than %d target images: %s", data.shots, ", ".join(short))
+    end = data.shots + (0 if data.validation else data.validation_shots)
+    labelled = np.sort(np.concatenate([rows[: data.shots] for rows in by_class.values()]))
+    validation = np.sort(np.concatenate([rows[data.shots : end] for rows in by_class.values()]))
+    return target.subset(labelled), target.subset(validation) if len(validation) else None
+
+
+def settle_overlap(test: ImageSet, few_shot_ids: np.ndarray, drop: bool) -> tuple[ImageSet, dict[str, int]]:
+    """Test images whose labels were used are left out, or only counted where published lists overlap so."""
+    overlap = np.isin(test.content_ids, few_shot_ids)
+    count = int(overlap.sum())
+    if not count:
+        return test, {}
+    if not drop:
+        _log.warning(
+            "%d test images are also in data.labelled or data.validation. They are scored, as in published "
+            "results; training with --data.drop_overlap true leaves them out.",
+            count,
+        )
+        return test, {"test_overlap": count}
+    if overlap.all():
+        raise InputError("Every image to score is also a few-shot or validation image. Give others as well.")
+    return test.subset(np.flatnonzero(~overlap)), {"test_images_left_out": count}

@@ -1,0 +1,202 @@
+"""The stored model: `model.safetensors` and its description `model.json`, in one folder."""
+
+import contextlib
+import dataclasses
+import hashlib
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BaseModel, Field, ValidationError, model_validator
+from safetensors import SafetensorError
+from safetensors.torch import load_file, save
+from torch import Tensor
+
+from data_shards.storage import checksum
+from trainer.config import Config, Data, Network, ViewSection
+from trainer.errors import InputError
+from trainer.files import explaining_failure, json_digest, write_json, written
+from trainer.methods import is_users_method, method_class, not_imported, settings_class
+from trainer.methods.base import Method
+from trainer.models.classifier import Classifier
+from trainer.models.spec import ModelSpec
+from trainer.splits import Splits
+from trainer.storage.names import NAMES, read_names, write_names
+
+FORMAT_VERSION = 2  # version 1 lacks the checksums and other fields whose defaults say what it means
+WEIGHTS, DESCRIPTION = "model.safetensors", "model.json"
+_NEXT_WEIGHTS = ".next.safetensors"
+_MEND = "Copy the model folder again, or run its training command again to restore it from the last checkpoint."
+
+
+class Description(BaseModel):
+    format: Literal["conceptshift-model"] = "conceptshift-model"
+    version: int = FORMAT_VERSION
+    method: str
+    settings: dict[str, Any]
+    spec: ModelSpec
+    view: ViewSection
+    """How an image becomes the model's input, at `spec.image_size`."""
+    step: int
+    steps: int | None = None
+    """The run's length. `step` is lower if a score chose the model, or the run is unfinished."""
+    weights_sha256: str | None = None
+    fingerprints: dict[str, str] = {}
+    """Of the sets that trained or chose the model."""
+    few_shot_images: list[Annotated[int, Field(ge=0, lt=2**64)]] = []
+    """Content hashes of the target images whose labels trained or chose the model."""
+    drop_few_shot_images: bool = True
+    """Whether scores leave those out. Published lists score them."""
+    stored_features: bool = False
+    """Whether the backbone was frozen, and its features read from the store."""
+    given_names: dict[str, str] = {}
+    """The user's names for discovered concepts, by the model's own names. Those in names.json take precedence."""
+
+    @model_validator(mode="after")
+    def _is_usable(self) -> Self:
+        spec = self.spec
+        Data(image_size=spec.image_size)
+        if not 0 < spec.classes == len(set(spec.class_names)):
+            raise ValueError("every class needs a name of its own")
+        if not spec.concepts == len(set(spec.concept_names)) == len(spec.concept_groups):
+            raise ValueError("every concept needs a name of its own, and a group")
+        return self
+
+
+def describe_model(config: Config, method: Method, splits: Splits, step: int, steps: int) -> Description:
+    return Description(
+        method=config.method,
+        settings=config.options,
+        spec=dataclasses.replace(method.spec, architecture=method.model.first_backbone().architecture()),
+        view=config.views.eval,
+        step=step,
+        steps=steps,
+        fingerprints=splits.training_fingerprints(),
+        few_shot_images=splits.few_shot_ids().tolist(),
+        drop_few_shot_images=splits.drop_overlap,
+        stored_features=method.uses_stored_features,
+    )
+
+
+def save_model(folder: Path, description: Description, weights: Mapping[str, Tensor]) -> None:
+    """The two files change as one: the new weights wait under another name until the description names them."""
+    with contextlib.suppress(OSError, InputError):
+        earlier = read_description(folder)
+        _weights_file(folder, earlier).replace(folder / WEIGHTS)  # the last step of a save that was killed
+        if earlier.given_names:
+            write_names(folder, earlier.given_names | read_names(folder))
+    content = save(dict(weights))
+    description.weights_sha256 = hashlib.sha256(content).hexdigest()
+    with explaining_failure(folder / WEIGHTS):
+        with written(folder / _NEXT_WEIGHTS, called=folder / WEIGHTS) as stream:
+            stream.write(content)
+        save_description(folder, description)
+        (folder / _NEXT_WEIGHTS).replace(folder / WEIGHTS)
+
+
+def save_description(folder: Path, description: Description) -> None:
+    values = description.model_dump(mode="json")
+    write_json(folder / DESCRIPTION, values | {"own_sha256": _own_digest(values)})
+
+
+def find_model(path: Path) -> Path:
+    """The model folder that `path` is, holds or lies in."""
+    for folder in (path / "model", path, *([path.parent] if path.name in (WEIGHTS, DESCRIPTION) else [])):
+        if (folder / DESCRIPTION).is_file():
+            return folder
+    if (path / "checkpoints").is_dir():
+        raise InputError(f"{path} holds an unfinished run and no model yet. Run its training command again to finish.")
+    problem = f"holds no model/{DESCRIPTION}" if path.exists() else "does not exist"
+    raise InputError(f"{path} {problem}. Give the folder of a finished run.")
+
+
+def load_model(folder: Path, method: str | None = None) -> tuple[Classifier, Description]:
+    description = read_description(folder)
+    model = rebuild_model(description, read_weights(folder, description), folder / DESCRIPTION, method)
+    return model, with_names(description, model, folder)
+
+
+def rebuild_model(
+    description: Description, weights: Mapping[str, Tensor], origin: Path, method: str | None = None
+) -> Classifier:
+    """`origin` is where the description came from. `method` is the one that the user named, if any."""
+    if method is None and is_users_method(description.method):
+        raise not_imported(origin, description.method)
+    method = method or description.method
+    builder, section = method_class(method), settings_class(method)
+    stored = description.spec
+    # The stored weights replace any published ones, so nothing is downloaded.
+    kept = stored.network.model_dump(include={"instance_norm", "whitening"})
+    network = Network(pretrained=False, pooling=stored.network.stored_pooling, **kept)
+    try:
+        settings = section.model_validate(description.settings)
+        model = builder.build_model(dataclasses.replace(stored, network=network), settings)
+        model.load_state_dict(weights)
+    except Exception as error:  # the backbones' libraries raise errors of many types on a bad value
+        mend = f"Check that {method} is the code that trained it." if is_users_method(method) else _MEND
+        raise InputError(
+            f"{origin} describes a model that cannot be built here, or that its weights do not fit "
+            f"({_cause(error)}). {mend if method == description.method else f'It is a {description.method} model.'}"
+        ) from error
+    return model.eval().requires_grad_(False)
+
+
+def with_names(description: Description, model: Classifier, folder: Path) -> Description:
+    """The description, with all the names that the user has given."""
+    given = description.given_names | read_names(folder)
+    names = [given.get(name, name) for name in model.concept_names]
+    if len(set(names)) < len(names):
+        file = folder / (NAMES if (folder / NAMES).exists() else DESCRIPTION)
+        raise InputError(f"{file} gives two concepts the same name. Change one of them there.")
+    return description.model_copy(update={"given_names": given})
+
+
+def read_weights(folder: Path, description: Description) -> dict[str, Tensor]:
+    try:
+        file = _weights_file(folder, description)
+        digest = checksum(file)
+        if description.weights_sha256 not in (None, digest):
+            raise ValueError("it does not match its checksum")
+        weights = load_file(file)
+        if not all(tensor.isfinite().all() for tensor in weights.values()):  # version 1 has no other check
+            raise ValueError("it holds numbers that are not finite")
+    except PermissionError as error:
+        raise InputError(f"{error.filename}: {error.strerror}. Ask its owner to let you read it.") from error
+    except (OSError, SafetensorError, ValueError) as error:
+        raise InputError(
+            f"{folder / WEIGHTS} is missing, damaged or another model's ({_cause(error)}). {_MEND}"
+        ) from error
+    return weights
+
+
+def read_description(folder: Path) -> Description:
+    file = folder / DESCRIPTION
+    try:
+        values = json.loads(file.read_bytes())
+        if (version := values["version"]) <= FORMAT_VERSION:
+            description = Description.model_validate(values)
+            if version > 1 and values.get("own_sha256") not in (None, _own_digest(values)):
+                raise ValueError("it does not match its checksum")
+            return description
+    except (ValueError, RecursionError, KeyError, TypeError) as error:
+        raise InputError(f"{file} is damaged or not a conceptshift model ({_cause(error)}). {_MEND}") from error
+    raise InputError(f"{file} has format version {version}. Upgrade conceptshift to open it.")
+
+
+def _weights_file(folder: Path, description: Description) -> Path:
+    with contextlib.suppress(FileNotFoundError):
+        if checksum(folder / _NEXT_WEIGHTS) == description.weights_sha256:
+            return folder / _NEXT_WEIGHTS
+    return folder / WEIGHTS
+
+
+def _own_digest(values: Mapping[str, Any]) -> str:
+    return json_digest({key: value for key, value in values.items() if key not in ("own_sha256", "given_names")})
+
+
+def _cause(error: Exception) -> str:
+    if isinstance(error, ValidationError):
+        fault = error.errors()[0]
+        return f"{'.'.join(map(str, fault['loc']))}: {fault['msg']}".removeprefix(": ")
+    return " ".join(str(error).split())[:200]

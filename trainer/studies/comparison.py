@@ -1,0 +1,54 @@
+"""Finished runs side by side: the settings in which they differ, and their results."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from tabulate import tabulate
+
+from trainer.checking import flatten
+from trainer.errors import InputError
+from trainer.storage.run_folder import read_metrics, stored_config
+
+_SHARES = ("accuracy", "mean_class_accuracy", "concept_accuracy", "concept_f1")
+_RESULTS = {
+    **{f"{images}.{share}": "{:.1%}" for images in ("target", "development", "validation") for share in _SHARES},
+    "source_validation.accuracy": "{:.1%}",
+    "target.n": "{:,}",
+    "adaptation.strategy": "{}",
+    "selected_step": "{:,}",
+    "images_per_second": "{:,.0f}",
+    "device": "{}",
+    "world_size": "{}",
+}
+
+
+def comparison(folders: Sequence[Path]) -> str:
+    metrics = [flatten(read_metrics(folder)) for folder in folders]
+    settings = list(map(_settings, folders))
+    rows = []
+    for key in dict.fromkeys(key for run in settings for key in run):
+        values = [run.get(key, "-") for run in settings]
+        # Where the methods differ, one method's own settings are no difference of their own.
+        if key != "run_dir" and len({str(run[key]) for run in settings if key in run}) > 1:
+            rows.append([key, *map(_shown, values)])
+    parts = [["Settings that differ" if rows else "The settings are the same"], *rows, [""], ["Results"]]
+    for key, form in _RESULTS.items():
+        if any(run.get(key) for run in metrics):
+            parts.append([key, *("-" if run.get(key) is None else form.format(run[key]) for run in metrics)])
+    table = tabulate(parts, ["", *map(str, folders)], disable_numparse=True)
+    if len({run.get("data.fingerprints.test") for run in metrics} - {None}) > 1:
+        table += "\n\nThese runs were not all scored on the same images."
+    return table
+
+
+def _settings(folder: Path) -> dict[str, Any]:
+    if (config := stored_config(folder)) is None:
+        raise InputError(f"{folder} holds no run. Give the folder of a finished run.")
+    values = config.as_written()
+    values["views"]["target"] = values["views"]["target"] or values["views"]["train"]
+    return flatten(values)
+
+
+def _shown(value: Any) -> str:
+    return "null" if value is None else str(value).lower() if isinstance(value, bool) else str(value)
