@@ -1,6 +1,7 @@
 """Which of a table's columns give the classes: one column of names or numbers, or several one-hot columns."""
 
-from collections.abc import Sequence
+import re
+from collections.abc import Collection, Sequence
 
 import numpy as np
 
@@ -8,14 +9,14 @@ from data_shards.errors import UndecidedClassesError, log, some_of
 from data_shards.image_files import is_image_name
 from data_shards.layout import EACH_VALUE, Layout, flag
 from data_shards.names import in_natural_order
-from data_shards.sources.cells import BLANKS, PRESENT, Coding, number, whole_number
+from data_shards.sources.cells import BLANKS, INVALID, PRESENT, Coding, number, whole_number
 from data_shards.sources.concept_columns import holds_concept, is_yes_or_no
 from data_shards.sources.headings import (
     CIRCUMSTANCE_HEADINGS,
     CLASS_HEADINGS,
     CLASS_NUMBER_HEADINGS,
     SUBJECT_HEADINGS,
-    heading,
+    VAGUE_CLASS_HEADINGS,
     is_among,
     is_bookkeeping,
     matching,
@@ -34,6 +35,9 @@ def class_columns(table: Table, paths: int, layout: Layout, coding: Coding) -> l
         return named
     concepts = [name.removesuffix(EACH_VALUE) for name in layout.names("concept_columns") if name != "*"]
     taken = {paths, *matching(table.header, concepts)}
+    may_be_one_hot = not layout.label_column and "*" not in layout.names("concept_columns")
+    if may_be_one_hot and (one_hot := _one_hot_whatever_their_names(table, taken, coding)):
+        return one_hot
     if table.column(["x"]) not in (None, paths):
         taken.update(table.columns(["y"]))  # a coordinate
     for names in ((*CLASS_HEADINGS, *CLASS_NUMBER_HEADINGS), SUBJECT_HEADINGS):
@@ -43,7 +47,7 @@ def class_columns(table: Table, paths: int, layout: Layout, coding: Coding) -> l
     if layout.label_column:  # the column is another table's, and this one is unlabelled
         return []
     free = [i for i, name in enumerate(table.header) if i not in taken and not is_bookkeeping(name)]
-    if "*" not in layout.names("concept_columns") and (one_hot := _one_hot_columns(table, free, coding)):
+    if may_be_one_hot and (one_hot := _one_hot_columns(table, free, coding)):
         return one_hot
     if likely := table.names(i for i in free if _could_be_classes(table, i, coding)):
         raise UndecidedClassesError(
@@ -78,22 +82,46 @@ def _known_values(table: Table, column: int) -> dict[str, int]:
 def _check_agree(table: Table, columns: Sequence[int]) -> None:
     """A name and a number for the same classes are one reading; a coarse and a fine class are two."""
     for other in columns[1:]:
-        if not same_classes(*(number_classes(table.cells(column))[0] for column in (columns[0], other))):
+        if same_classes(*(number_classes(table.cells(column))[0] for column in (columns[0], other))):
+            continue
+        first, second = table.names([columns[0], other])
+        if is_among(first, VAGUE_CLASS_HEADINGS) or not is_among(second, VAGUE_CLASS_HEADINGS):
             raise UndecidedClassesError(
-                f"{table.path}: both {table.header[columns[0]]!r} and {table.header[other]!r} could be the class, "
-                f"and they differ. Choose one, as in {flag('label_column', table.header[columns[0]])}."
+                f"{table.path}: both {first!r} and {second!r} could be the class, and they differ. "
+                f"Choose one, as in {flag('label_column', first)}."
             )
+        mend = flag("label_column", second)
+        log.warning("%s: the classes are those of %r. For those of %r, give %s", table.path, first, second, mend)
+
+
+def _one_hot_whatever_their_names(table: Table, taken: Collection[int], coding: Coding) -> list[int]:
+    """A class may be named like a heading: the letter Y, a bank note, a date. The other columns then need it."""
+    free = [i for i, name in enumerate(table.header) if name and i not in taken and "::" not in name]
+    headings = (*CLASS_HEADINGS, *CLASS_NUMBER_HEADINGS, *SUBJECT_HEADINGS)
+    headed = [i for i in free if is_among(table.header[i], headings)]
+    if not all(is_yes_or_no(table, i, coding) and not re.search("(?i)class|label", table.header[i]) for i in headed):
+        return []
+    columns = [i for i in free if is_yes_or_no(table, i, coding, or_blank=True)]
+    present, used = _count_present(table, columns, coding)
+    is_needed = any(i in headed or is_bookkeeping(table.header[i]) for i in used)
+    # Of two columns, one may as well be a yes-or-no class and the other its opposite.
+    return columns if is_needed and len(used) > 2 and (present == 1).all() else []
+
+
+def _count_present(table: Table, columns: Sequence[int], coding: Coding) -> tuple[np.ndarray, list[int]]:
+    """How many of the columns say yes in each row, and the columns that ever do."""
+    present, used = np.zeros(len(table.rows), np.int32), []
+    for column in columns:
+        if (here := concept_values(table, column, coding) == PRESENT).any():
+            present += here
+            used.append(column)
+    return present, used
 
 
 def _one_hot_columns(table: Table, free: Sequence[int], coding: Coding) -> list[int]:
     columns = [i for i in free if "::" not in table.header[i] and is_yes_or_no(table, i, coding, or_blank=True)]
-    present = np.zeros(len(table.rows), np.int32)
-    used = 0
-    for column in columns:
-        here = concept_values(table, column, coding) == PRESENT
-        present += here
-        used += bool(here.any())
-    if used < 2:
+    present, used = _count_present(table, columns, coding)
+    if len(used) < 2:
         return []
     if (share := (present == 1).mean()) < _NEARLY_ALL:
         if share > 0.5 or present.max() == 1:
@@ -114,7 +142,9 @@ def _one_hot_columns(table: Table, free: Sequence[int], coding: Coding) -> list[
 def _could_be_classes(table: Table, column: int, coding: Coding) -> bool:
     """Whether a column repeats several names or whole numbers."""
     counts = _known_values(table, column)
-    if heading(table.header[column]) in CIRCUMSTANCE_HEADINGS or holds_concept(table, column, coding):
+    # Grades of which most are 0 look like a concept with slips.
+    has_grades = any((whole_number(cell) or 0) > 1 and coding.meaning(cell) == INVALID for cell in counts)
+    if is_among(table.header[column], CIRCUMSTANCE_HEADINGS) or (holds_concept(table, column, coding) and not has_grades):
         return False
     is_name = (not is_image_name(cell) and (number(cell) is None or whole_number(cell) is not None) for cell in counts)
     return 1 < len(counts) <= _NEARLY_ALL * sum(counts.values()) and all(is_name)

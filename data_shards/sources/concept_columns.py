@@ -70,6 +70,8 @@ def is_yes_or_no(table: Table, column: int, coding: Coding = USUAL_CODING, or_bl
 def holds_concept(table: Table, column: int, coding: Coding) -> bool:
     """Whether half of the known cells are meant as yes or no; the others are then mistakes to report."""
     counts = _known(table, column, coding)
+    if {cell.casefold() for cell in counts} == {"f", "m"} and coding.meaning("m") == INVALID:  # F is not "false" here
+        return False
     meant = sum(count for cell, count in counts.items() if _is_meant_as_value(cell, coding))
     return 2 * meant >= counts.total() or _has_kinds_of_presence(table, column, coding)
 

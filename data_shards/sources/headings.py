@@ -11,6 +11,8 @@ PATH_HEADINGS = (
     *("image file", "image name", "image", "img", "photo", "image id"),
 )
 CLASS_HEADINGS = ("class name", "label name", "label", "class", "class label", "category", "labels", "y", "target")
+# These often mean something else, so they yield to a column that says "class" or "label".
+VAGUE_CLASS_HEADINGS = ("category", "y", "target")
 CLASS_NUMBER_HEADINGS = tuple(
     f"{noun} {number}"
     for noun in ("class", "label", "category", "target")

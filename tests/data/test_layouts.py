@@ -72,6 +72,20 @@ READ_AS_THEY_ARE = {
     "a note of two lines": (table("path,label,note", '@,a,"dark,\nand small, too"', '@,b,5" wide'), ["a", "b"], {}),
     "padded with NULs": (table("path,label", "@,a\0\0", "@\0,b"), ["a", "b"], {}),
     "row names": (table("label\that", "@\ta\t1", "@\ta\t0", "@\tb\t0", "@\tb\t1"), AABB, HAT),
+    "one-hot letters": (table("filename, X, Y, Z", "@, 0, 1, 0", "@, 1, 0, 0", "@, 0, 0, 1"), ["Y", "X", "Z"], {}),
+    "one-hot, named like headings": (
+        table("id,path,date,target,fig", "5,@,1,0,0", "6,@,0,1,0", "7,@,0,0,1"),
+        ["date", "target", "fig"],
+        {},
+    ),
+    "a binary label is no one-hot column": (
+        table("path,label,hat,tie", "@,1,0,0", "@,0,1,0", "@,0,0,1"),
+        ["1", "0", "0"],
+        {"hat": [0, 1, 0], "tie": [0, 0, 1]},
+    ),
+    "a label beside a coarser category": (table("path,category,label", "@,x,a", "@,x,b"), ["a", "b"], {}),
+    "a label beside a lone y": (table("path,label,y", "@,a,4", "@,a,5", "@,b,9"), ["a", "a", "b"], {}),
+    "female and male": (table("path,label,sex", "@,a,F", "@,a,F", "@,b,F", "@,b,M"), AABB, {}),
     "spaces": (table("4\nimage class hat ", "@ a  1", "@ a  0", "@ b  0", "@ b  1"), AABB, HAT),
 }
 
@@ -83,7 +97,7 @@ def test_an_unambiguous_table_needs_no_setting(folder, layout):
 
 
 SIGNS = table("image_id,label,hat", "@,a,1", "@,a,-1", "@,b,-1", "@,b,1")
-TWO_CLASSES = table("path,label,category", "@,a,x", "@,a,y", "@,b,x", "@,b,z")
+TWO_CLASSES = table("path,label,class", "@,a,x", "@,a,y", "@,b,x", "@,b,z")
 ANIMALS = table("path,animal", "@,a", "@,a", "@,b", "@,b")
 GRADES = table("path,label,grade", "@,a,0", "@,a,1", "@,b,2", "@,b,1")
 SITES = table("", "@ a north", "@ a south", "@ b north", "@ b south")
@@ -91,9 +105,10 @@ DECIDED_BY_A_SETTING = [
     ("t.csv", SIGNS, {"absent_values": "-1"}, AABB, HAT),
     ("t.csv", SIGNS, {"unknown_values": "-1"}, AABB, {"hat": [1, -1, -1, 1]}),
     ("t.csv", SIGNS.replace(",1", ",-1"), {"absent_values": "-1"}, AABB, {"hat": [0] * 4}),
-    ("t.csv", TWO_CLASSES, {"label_column": "Category"}, ["x", "y", "x", "z"], {}),
+    ("t.csv", TWO_CLASSES, {"label_column": "Class"}, ["x", "y", "x", "z"], {}),
     ("t.csv", table("path,class,class id", "@,crane,1", "@,crane,2"), {"label_column": "class_id"}, ["1", "2"], {}),
     ("t.csv", ANIMALS, {"label_column": "animal"}, AABB, {}),
+    ("t.csv", GRADES.replace("label", "id"), {"label_column": "grade"}, ["0", "1", "2", "1"], {}),
     ("t.csv", ANIMALS, {"label_column": "none"}, NONE, {}),
     ("t.csv", table("far,near,label", "x.png,@,a", "y.png,@,b"), {"image_column": "near"}, ["a", "b"], {}),
     ("t.csv", GRADES, {"ignore_columns": "gr*"}, AABB, {}),
@@ -219,6 +234,7 @@ def test_nothing_is_merged_or_dropped_unannounced(folder, caplog):
     ("text", "notice"),
     [
         (table("path,label", "@,cat", "@,cat."), "'cat', 'cat.' are separate classes"),
+        (table("path,label,category", "@,a,x", "@,b,x"), "--label-column category"),
         (table("path,a,b", "@,1,0", "@,0,1", "@,0,0"), "If they are one-hot classes"),
     ],
 )
