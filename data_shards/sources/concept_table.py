@@ -11,12 +11,14 @@ import numpy as np
 from data_shards.errors import DataError, UnmatchedTableError, log, some_of
 from data_shards.layout import AUTOMATIC, Layout, flag
 from data_shards.names import loose, positions_of
-from data_shards.sources.cells import Coding, whole_number
+from data_shards.sources.cells import Coding, concept_value, whole_number
 from data_shards.sources.concept_columns import concept_columns, is_yes_or_no, read_concept_columns
 from data_shards.sources.headings import (
     CLASS_HEADINGS,
+    CLASS_NUMBER_HEADINGS,
     NAMES_SHOWN,
     PATH_HEADINGS,
+    SUBJECT_HEADINGS,
     is_bookkeeping,
     matching,
 )
@@ -123,7 +125,7 @@ def read_concept_table(path: Path, layout: Layout = AUTOMATIC) -> ConceptTable:
         table = table.where(is_named)
     if not (columns := concept_columns(table, {key, *classes}, layout, coding, only_concepts=True)):
         raise empty
-    if all(whole_number(name) in (-1, 0, 1) for name in table.names(columns)):
+    if all(whole_number(name) == -1 or concept_value(name) is not None for name in table.names(columns)):
         raise table.error(table.header_line, "the header is missing. Add a first row like 'class,striped,round'")
 
     keys = list(table.cells(key))
@@ -143,8 +145,13 @@ def read_concept_table(path: Path, layout: Layout = AUTOMATIC) -> ConceptTable:
 
 def _class_column(table: Table) -> int:
     """The column with a known heading, or else the first that is not a row number."""
-    if (named := table.column(CLASS_HEADINGS)) is not None:
-        return named
+    # Beside the classes there may be a concept named "label", such as a bottle's.
+    if named := sorted(table.columns(CLASS_HEADINGS), key=lambda column: is_yes_or_no(table, column)):
+        return named[0]
+    if is_yes_or_no(table, 0) and not is_bookkeeping(table.header[0]):
+        others = table.columns((*CLASS_NUMBER_HEADINGS, *SUBJECT_HEADINGS))
+        if (other := next((column for column in others if not is_yes_or_no(table, column)), None)) is not None:
+            return other
     first_is_digits = all(map(str.isdigit, table.cells(0)))
     if is_yes_or_no(table, 0) and not first_is_digits:
         raise table.error(

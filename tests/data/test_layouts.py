@@ -311,6 +311,26 @@ def test_concept_tables_of_categories_and_of_numbered_classes(tmp_path, folder, 
     assert found.concepts.values.tolist() == [[1, 0], [0, 1]] and found.concepts.groups == ("coat", "coat")
 
 
+@pytest.mark.parametrize(
+    ("text", "keys"),
+    [
+        ("class,label,cap\na,0,1\nb,1,0\n", ["a", "b"]),
+        ("cap,ClassId\n1,5\n0,7\n", ["5", "7"]),
+        ("cap,species\nyes,a\nno,b\n", ["a", "b"]),
+    ],
+)
+def test_a_concept_is_not_taken_for_a_concept_tables_classes(tmp_path, text, keys):
+    (tmp_path / "t.csv").write_text(text)
+    found = read_concept_table(tmp_path / "t.csv")
+    assert (found.keys, found.concepts.names, found.concepts.values.tolist()) == (keys, ("cap",), [[1], [0]])
+
+
+def test_a_concept_table_of_words_without_a_header_is_refused(tmp_path):
+    (tmp_path / "t.csv").write_text("a,yes,no\nb,no,yes\n")
+    with pytest.raises(DataError, match="line 1: the header is missing"):
+        read_concept_table(tmp_path / "t.csv")
+
+
 def test_the_cache_follows_the_settings_and_the_reading_is_always_said(folder, caplog):
     (folder / "t.csv").write_text(SIGNS)
     for setting, total, packs in (("absent_values", 2, True), ("unknown_values", 0, True), ("absent_values", 2, False)):
