@@ -144,7 +144,9 @@ def _could_be_classes(table: Table, column: int, coding: Coding) -> bool:
     counts = _known_values(table, column)
     # Grades of which most are 0 look like a concept with slips.
     has_grades = any((whole_number(cell) or 0) > 1 and coding.meaning(cell) == INVALID for cell in counts)
-    if is_among(table.header[column], CIRCUMSTANCE_HEADINGS) or (holds_concept(table, column, coding) and not has_grades):
+    if is_among(table.header[column], CIRCUMSTANCE_HEADINGS) or (
+        holds_concept(table, column, coding) and not has_grades
+    ):
         return False
     is_name = (not is_image_name(cell) and (number(cell) is None or whole_number(cell) is not None) for cell in counts)
     return 1 < len(counts) <= _NEARLY_ALL * sum(counts.values()) and all(is_name)

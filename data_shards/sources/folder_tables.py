@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from data_shards.errors import DataError, log, some_of
-from data_shards.image_files import IMAGE_SUFFIXES
+from data_shards.image_files import IMAGE_SUFFIXES, is_image_name, walk_files
 from data_shards.layout import Layout, flag
 from data_shards.names import loose
 from data_shards.sources.cells import whole_number
@@ -25,16 +25,17 @@ def own_table(folder: Path, images: Sequence[str], others: Sequence[str]) -> Pat
     above = [
         name
         for name in others
-        if Path(name).name.casefold() in TABLE_NAMES
+        if name.rpartition("/")[2].casefold() in TABLE_NAMES
         and all(image.startswith(name[: name.rfind("/") + 1]) for image in images)
     ]
     return folder / above[0] if len(above) == 1 else None
 
 
 def own_table_headings(folder: Path, layout: Layout) -> list[str]:
-    """The columns that the settings may name, found without walking the folder."""
-    files = (file for name in TABLE_NAMES for file in (folder / name, *folder.glob(f"*/{name}")) if file.is_file())
-    return [name for file in files for name in table_headings(file, layout)]
+    """The columns that the settings may name."""
+    files = list(walk_files(folder))
+    table = own_table(folder, list(filter(is_image_name, files)), files)
+    return table_headings(table, layout) if table else []
 
 
 def read_own_table(table: Path, images: Sequence[Path], layout: Layout) -> tuple[Listing, str] | None:

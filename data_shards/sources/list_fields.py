@@ -15,6 +15,7 @@ from data_shards.sources.cells import whole_number
 from data_shards.sources.rows import Column
 
 _AROUND_A_LABEL = "\"',; \t"
+_EMPTY_FIELD = re.compile(r"([\t,;]) *\1 *[^\s,;]")
 _SEVERAL_NUMBERS = re.compile(r"[-0-9.]+[\s,;][-0-9.\s,;]+")
 
 
@@ -78,6 +79,8 @@ def folder_of(path: str) -> str:
 
 def label_cells(fields: Fields, layout: Layout) -> tuple[list[str], list[int]]:
     """Each line's label, and the fields that it was read from."""
+    if layout.label_column != () and len(fields.widths) > 1:
+        _check_no_empty_field(fields)
     named = [int(name) for name in layout.names("label_column") if name in map(str, fields.numbers())]
     if named := [number for number in named if number != fields.path_number]:
         return [sys.intern(" ".join(words).strip()) for words in zip(*map(fields.field, named), strict=True)], named
@@ -110,6 +113,16 @@ def label_cells(fields: Fields, layout: Layout) -> tuple[list[str], list[int]]:
     )
 
 
+def _check_no_empty_field(fields: Fields) -> None:
+    """Repeated tabs may only line the fields up. Where their line is a field short, the next one would slip left."""
+    most = max(fields.widths)
+    if found := fields.first_where(lambda rest: len(fields_after(rest)) < most and _EMPTY_FIELD.search(rest)):
+        raise UndecidedClassesError(
+            f"{fields.file}, line {found[0]}: a field is empty. Fill it, with -1 for an unknown label, "
+            "or add a header that names the columns."
+        )
+
+
 def _holds_several_numbers(rest: str) -> bool:
     is_one_number = len(fields_after(rest)) == 1 and whole_number(_whole(rest)) is not None
     return not is_one_number and bool(_SEVERAL_NUMBERS.fullmatch(_whole(rest)))
@@ -125,7 +138,10 @@ def _are_separate(fields: Fields, first: Sequence[str], is_regular: bool) -> boo
     delimiters = set(map(_delimiter, fields.rests))
     if delimiters == {"\t"} or (is_regular and (fields.before or " " not in delimiters)):
         return True
-    return all(whole_number(cell) is not None for cell in first) or _are_folder_names(first, fields.paths)
+    # A number that goes with several words is a label with extra fields; "1 star" and "2 stars" are names.
+    are_numbers = all(whole_number(cell) is not None for cell in first)
+    is_numbered = are_numbers and len(set(first)) < len(set(map(_whole, fields.rests)))
+    return is_numbered or _are_folder_names(first, fields.paths)
 
 
 def _check_no_label_before(fields: Fields) -> None:

@@ -38,7 +38,7 @@ def image_folders(file: Path, roots: Sequence[Path]) -> list[Path]:
     beside = file.absolute().parent
     folders = [beside, beside / file.stem, beside / "images", *beside.parents[:_LEVELS_ABOVE]]
     folders += [root / inner for root in roots for inner in ("", beside.name, *USUAL_FOLDERS)]
-    folders.append(beside.parent / "images")
+    folders += [beside.parent / "images", beside / f"{file.stem}_images"]
     return list(dict.fromkeys(folder.absolute() for folder in folders if folder.absolute().parent != folder.absolute()))
 
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import csv
+import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import islice
@@ -11,11 +12,13 @@ from data_shards.errors import DataError
 from data_shards.image_files import is_image_name
 from data_shards.names import tidy
 from data_shards.sources.cells import concept_value, number
-from data_shards.sources.headings import CLASS_HEADINGS, PATH_HEADINGS, heading, is_among
+from data_shards.sources.headings import CLASS_HEADINGS, CLASS_NUMBER_HEADINGS, PATH_HEADINGS, heading, is_among
 from data_shards.sources.rows import Row
 
 HEAD_ROWS = 60
+_ANY_CLASS_HEADINGS = (*CLASS_HEADINGS, *CLASS_NUMBER_HEADINGS)
 _DELIMITERS = ",;\t|"
+_WORD = re.compile(r'"[^"]*"|\S+')
 
 
 def records(path: Path, lines: Iterable[str], delimiter: str) -> Iterator[Row]:
@@ -33,7 +36,7 @@ def records(path: Path, lines: Iterable[str], delimiter: str) -> Iterator[Row]:
     line = 1
     try:
         for record in csv.reader(feed(), delimiter=delimiter, skipinitialspace=True):
-            if exhausted or (len(taken) > 1 and _swallows_rows(record, delimiter)):
+            if exhausted or (len(taken) > 1 and _swallows_rows(taken, record, delimiter)):
                 raise csv.Error
             cells = list(map(str.strip if len(taken) == 1 and taken[0].isascii() else tidy, record))
             if any(cells):
@@ -47,13 +50,14 @@ def records(path: Path, lines: Iterable[str], delimiter: str) -> Iterator[Row]:
         ) from None
 
 
-def _swallows_rows(record: list[str], delimiter: str) -> bool:
+def _swallows_rows(lines: Sequence[str], record: list[str], delimiter: str) -> bool:
     """Whether a cell of several lines holds rows, as when one stray quote closes another. It may hold prose."""
+    rows_look_like_prose = delimiter + " " in lines[0].partition('"')[0]
     for text in (text for cell in record for text in cell.split("\n")[1:]):
         cells = [cell.strip() for cell in text.split(delimiter)]
         names_image = len(cells) >= min(2, len(record)) and any(map(is_image_name, cells))
         has_values = any(concept_value(cell) in (0, 1) for cell in cells)
-        is_prose = delimiter + " " in text and not has_values
+        is_prose = delimiter + " " in text and not has_values and not rows_look_like_prose
         if names_image or (len(cells) >= len(record) > 1 and not is_prose):
             return True
     return False
@@ -84,19 +88,24 @@ def _fit(lines: Sequence[str], delimiter: str, keys: set[str]) -> tuple[bool, in
 def spaced_header(head: Sequence[str]) -> int | None:
     """The header's line, if the file has three or more columns with only spaces between them, as CelebA's has."""
     rows = [(line, text) for line, text in enumerate(head, start=1) if text.strip()][:HEAD_ROWS]
-    words = [text.split() for _, text in rows]
+    words = [[word.strip('"') for word in _WORD.findall(text)] for _, text in rows]
 
     def has_only_values(row: list[str]) -> bool:
         return all(number(word) is not None or concept_value(word) is not None for word in row[1:])
 
-    starts = (i for i, row in enumerate(words) if len(row) > 2 and (is_image_name(row[0]) or has_only_values(row)))
-    if not (start := next(starts, None)):
+    def is_data(row: list[str]) -> bool:
+        return len(row) > 2 and (any(map(is_image_name, row)) or has_only_values(row))
+
+    if not (start := next((i for i, row in enumerate(words) if is_data(row)), None)):
         return None
     header, body, width = words[start - 1], words[start:], len(words[start])
     if any(len(row) != width for row in body) or any(set(_DELIMITERS) & set(text) for _, text in rows[start - 1 :]):
         return None
-    named = all(any(is_among(word, names) for word in header) for names in (PATH_HEADINGS, CLASS_HEADINGS))
-    fits = len(header) in (width - 1, width) if all(map(has_only_values, body)) else named and len(header) == width
+    named = all(any(is_among(word, names) for word in header) for names in (PATH_HEADINGS, _ANY_CLASS_HEADINGS))
+    if all(map(has_only_values, body)):
+        fits = len(header) in (width - 1, width)
+    else:  # R writes the rows' names before the paths, and no heading over them
+        fits = named and (len(header) == width or (len(header) == width - 1 and not is_image_name(body[0][0])))
     return rows[start - 1][0] if fits and not any(map(is_image_name, header)) else None
 
 

@@ -13,7 +13,7 @@ from data_shards.manifest import MANIFEST_FILE, SAMPLES_FILE, is_packed
 from data_shards.sources import birds, demo, digits, shards, skincon
 from data_shards.sources.folder_tables import own_table_headings
 from data_shards.sources.folders import read_folder, read_unlabelled_folder
-from data_shards.sources.headings import PATH_HEADINGS, heading
+from data_shards.sources.headings import CLASS_HEADINGS, CLASS_NUMBER_HEADINGS, PATH_HEADINGS, SUBJECT_HEADINGS, heading
 from data_shards.sources.listing import Source
 from data_shards.sources.lists import list_headings, read_list
 from data_shards.sources.paths import image_folders
@@ -190,7 +190,9 @@ def _has_table_header(file: Path, layout: Layout) -> bool:
     named = [name for name in (*layout.names("image_column"), *layout.names("label_column")) if not name.isdecimal()]
     known, lines = set(map(heading, (*PATH_HEADINGS, *named))), first_lines(file)
     # A row of data may have a class such as "photo", but it also names an image.
-    rows = ([cell.strip("\"' \n") for cell in re.split(r"[,;\t|]", line)] for line in lines[:20])
+    rows = [[cell.strip("\"' \n") for cell in re.split(r"[,;\t|]", line)] for line in lines[:20]]
+    if any(len(cells) > 2 and any(map(is_image_name, cells)) for cells in rows):  # more than a path and a label
+        known |= set(map(heading, (*CLASS_HEADINGS, *CLASS_NUMBER_HEADINGS, *SUBJECT_HEADINGS)))
     return bool(spaced_header(lines)) or any(
         len(cells) > 1 and known & set(map(heading, cells)) and not any(map(is_image_name, cells)) for cells in rows
     )

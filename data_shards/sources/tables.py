@@ -24,6 +24,7 @@ from data_shards.sources.text import Table, read_table, some_lines
 
 UNLABELLED_PARTS = ("unlabelled", "unlabeled")
 _PROBED_ROWS = 20
+_ID_HEADINGS = ("id", "name", "image id")
 
 
 def read_image_table(
@@ -41,7 +42,7 @@ def listing_and_account(file: Path, folders: Sequence[Path], part: str | None, l
     table, coding = whole.without(matching(whole.header, layout.names("ignore_columns"))), Coding(layout)
     if part in UNLABELLED_PARTS and not _is_in_part(table, part).any():
         part, layout = None, replace(layout, label_column=())
-    if (paths := path_column(table, layout)) is None and (paths := table.column(["id", "name"])) is None:
+    if (paths := path_column(table, layout)) is None and (paths := table.column(_ID_HEADINGS)) is None:
         problem = f"no column holds image paths; there are {some_of(table.header)}"
         raise table.error(table.header_line, f"{problem}. Name that column 'path', or give {flag('image_column')}")
     # Columns are judged on all rows, so that every part of a table has the same concepts.

@@ -161,6 +161,8 @@ def read_table(path: Path, key_names: Collection[str], most_rows: int | None = N
 
 def _lacks_first_heading(header: list[str], rows: Sequence[Row], keys: set[str]) -> bool:
     """R and CelebA write no heading over the rows' names."""
-    if not rows or keys & set(map(heading, header[:1])) or any(map(is_image_name, header)):
+    if any(map(is_image_name, header)) or any(len(cells) != len(header) + 1 or not cells[-1] for _, cells in rows):
         return False
-    return all(len(cells) == len(header) + 1 and cells[-1] for _, cells in rows)
+    if rows and heading(header[0]) in keys:  # then only paths under it show that the headings are one place off
+        return all(is_image_name(cells[1]) and not is_image_name(cells[0]) for _, cells in rows)
+    return bool(rows)

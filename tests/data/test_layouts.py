@@ -86,6 +86,17 @@ READ_AS_THEY_ARE = {
     "a label beside a coarser category": (table("path,category,label", "@,x,a", "@,x,b"), ["a", "b"], {}),
     "a label beside a lone y": (table("path,label,y", "@,a,4", "@,a,5", "@,b,9"), ["a", "a", "b"], {}),
     "female and male": (table("path,label,sex", "@,a,F", "@,a,F", "@,b,F", "@,b,M"), AABB, {}),
+    "quoted, with spaces": (
+        table('"path" "label" "hat"', '"@" "a b" TRUE', '"@" "c" NA'),
+        ["a b", "c"],
+        {"hat": [1, -1]},
+    ),
+    "row names before the paths": (table('"path" "label"', '"1" "@" "a"', '"2" "@" "b"'), ["a", "b"], {}),
+    "spaces, with the path last": (
+        table("image_id class_id super_class_id path", "1 5 1 @", "2 6 1 @"),
+        ["5", "6"],
+        {},
+    ),
     "spaces": (table("4\nimage class hat ", "@ a  1", "@ a  0", "@ b  0", "@ b  1"), AABB, HAT),
 }
 
@@ -93,7 +104,7 @@ READ_AS_THEY_ARE = {
 @pytest.mark.parametrize("layout", READ_AS_THEY_ARE)
 def test_an_unambiguous_table_needs_no_setting(folder, layout):
     text, *expected = READ_AS_THEY_ARE[layout]
-    assert read(folder / "t.csv", text) == tuple(expected)
+    assert read(folder / "t.csv", text) == read(folder / "t.txt", text) == tuple(expected)
 
 
 SIGNS = table("image_id,label,hat", "@,a,1", "@,a,-1", "@,b,-1", "@,b,1")
@@ -170,6 +181,7 @@ def test_concept_cells_mean_what_the_settings_say(folder, cells, layout, concept
     [
         (table("path,label,note", "@,a,", '@,a,"blurry', "@,b,", "@,b,"), {}, "line 3: a cell opens a quote"),
         (table("path,label,note", '@,a,"blurry', "@,a,", '@,b,5"', "@,b,"), {}, "line 2: a cell opens a quote"),
+        ('image, label, note\n0, a, "blurry\n1, b, "dark\n', {}, "line 2: a cell opens a quote"),
         (table("path,label", "@,a", '@,"b'), {}, "line 3: a cell opens a quote"),
         (table("path,label,hat", "@,a,absent", "@,a,presnt", "@,b,absent"), {}, "line 3: 'presnt' under 'hat'"),
         (table("path,label,hat", "@,a,1", "@,a,ye"), {"concept_columns": "hat"}, "line 3: 'ye' under 'hat'"),
@@ -200,6 +212,8 @@ def test_a_wrong_byte_deep_in_a_file_is_found_by_line(folder):
         (["@ 3 north", "@ 3 south", "@ 4"], ["3", "3", "4"], "ignored: field 3"),
         (["@ red fox", "@ red panda", "@ owl"], ["red fox", "red panda", "owl"], "is read as one label"),
         (['@ "red fox"', '@ "red panda"'], ["red fox", "red panda"], "ignored: nothing"),
+        (["@ 1 star", "@ 2 stars"], ["1 star", "2 stars"], "is read as one label"),
+        (["@\t\ta", "@\tb"], ["a", "b"], "ignored: nothing"),
         (["1 @", "2 @"], [None, None], "ignored: field 1"),
         (["@ a", "# @ b", "@ c"], ["a", "c"], "ignored: line 3"),
     ],
@@ -207,6 +221,12 @@ def test_a_wrong_byte_deep_in_a_file_is_found_by_line(folder):
 def test_a_list_with_more_fields(folder, caplog, rows, classes, notice):
     assert read(folder / "t.txt", table("", *rows))[0] == classes
     assert notice in caplog.text
+
+
+@pytest.mark.parametrize("mark", "\t,;")
+def test_an_extra_field_does_not_slip_into_an_empty_label(folder, mark):
+    with pytest.raises(DataError, match="line 3: a field is empty"):
+        read(folder / "t.txt", table("", "@ a north", "@  south").replace(" ", mark))
 
 
 def test_labels_with_spaces_that_are_their_folders_names(tmp_path, write_images):
@@ -301,6 +321,17 @@ def test_a_folders_own_table(tmp_path, folder, write_images, caplog, cells, clas
 def test_labels_in_a_folder_that_are_not_used_are_named(folder, caplog, name, text, notice):
     (folder / name).write_text(text)
     assert read(folder)[0] == ["pics"] * 4 and notice in caplog.text
+
+
+def test_the_settings_reach_a_folders_own_table_in_any_letter_case(folder, caplog):
+    (folder / "Metadata.CSV").write_text(ANIMALS)
+    assert sorted(open_images(folder, layout=Layout(label_column="animal")).labels) == [0, 0, 1, 1]
+    assert "no effect" not in caplog.text
+
+
+def test_images_in_a_folder_named_after_the_table(tmp_path, write_images):
+    write_images(tmp_path, ["train_images/1.png"])
+    assert read(tmp_path / "train.csv", "image_id,label\n1,a\n")[0] == ["a"]
 
 
 def test_concept_tables_of_categories_and_of_numbered_classes(tmp_path, folder, caplog):
