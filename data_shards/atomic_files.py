@@ -17,7 +17,6 @@ from typing import BinaryIO
 
 import psutil
 
-PARTIAL_SUFFIX = ".partial"
 PARTIAL_NAME = re.compile(r"\..*\.(?P<host>[0-9a-f]{8})-(?P<pid>[0-9]{1,9})-[0-9a-f]{8}\.partial", re.DOTALL)
 _ABANDONED_SECONDS = 24 * 3600
 
@@ -43,7 +42,7 @@ def written_atomically(path: Path) -> AbstractContextManager[BinaryIO]:
 def _renamed_when_whole(path: Path) -> Iterator[BinaryIO]:
     _remove_abandoned(path.parent)
     # Only the start of the name, which may be as long as a name can be.
-    partial = path.with_name(f".{path.name[:40]}.{_host()}-{os.getpid()}-{secrets.token_hex(4)}{PARTIAL_SUFFIX}")
+    partial = path.with_name(f".{path.name[:40]}.{_host()}-{os.getpid()}-{secrets.token_hex(4)}.partial")
     try:
         with partial.open("xb") as file:
             yield file

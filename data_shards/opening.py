@@ -14,10 +14,10 @@ from data_shards.errors import HOW_TO_SKIP, DataError, log
 from data_shards.image_set import ImageSet
 from data_shards.layout import AUTOMATIC, Layout
 from data_shards.manifest import REJECTED_FILE, VERSION, Manifest, PackedSet
-from data_shards.reading import Specs, announce, check_layout, is_read_ahead, read_ahead, resolve_all
+from data_shards.reading import Specs, announce, check_layout, is_read_ahead, read_ahead, read_aloud, resolve_all
 from data_shards.sources.concept_table import ConceptTable, read_concept_table
 from data_shards.sources.listing import Listing, Source
-from data_shards.storage import cache_folder, locked
+from data_shards.storage import cache_folder, make_once
 
 
 def check_spec(spec: Specs, root: Path | None = None) -> None:
@@ -79,11 +79,7 @@ def pack(
 
     check_destination(out := Path(out))
     sources, table = _read(spec, root, concepts, layout)
-    listings = [source.read() for source in sources]
-    for source, one in zip(sources, listings, strict=True):
-        if not is_read_ahead(source):
-            announce(source.title, one.labels, one.class_names, one.concepts.names)
-    listing = Listing.joined(listings)
+    listing = Listing.joined([source.read() if is_read_ahead(source) else read_aloud(source) for source in sources])
     if table:
         listing = replace(listing, concepts=table.join(listing.full_names(), listing.labels, listing.class_names))
     write_pack(listing, out, PackOptions(max_side, skip_broken, shard_size, workers))
@@ -105,15 +101,16 @@ def _cached(source: Source, skip_broken: bool, check: Callable[[Listing], None])
     key = hashlib.sha256(json.dumps([VERSION, source.identity, state]).encode()).hexdigest()[:20]
     label = re.sub(r"[^A-Za-z0-9]+", "-", source.identity)[-40:].strip("-")
     folder = cache_folder() / "packed" / f"{label}-{key}"
-    if not is_sound(folder):
-        with locked(folder.with_name(folder.name + ".lock")):
-            if not is_sound(folder):
-                from data_shards.packing import PackOptions, write_pack  # webdataset imports torch
 
-                check(read())
-                log.info("Packing %s images of %s into %s", f"{len(read().names):,}", read().origin, folder)
-                write_pack(read(), folder, PackOptions(skip_broken=skip_broken, overwrite=True))
-                return folder
+    def write() -> None:
+        from data_shards.packing import PackOptions, write_pack  # webdataset imports torch
+
+        check(read())
+        log.info("Packing %s images of %s into %s", f"{len(read().names):,}", read().origin, folder)
+        write_pack(read(), folder, PackOptions(skip_broken=skip_broken, overwrite=True))
+
+    if make_once(folder, is_sound, write):
+        return folder
     if skipped := Manifest.read(folder).skipped:
         problem = f"{skipped:,} images are missing or broken; all are listed in {folder / REJECTED_FILE}."
         if not skip_broken:

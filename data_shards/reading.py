@@ -12,7 +12,7 @@ from data_shards.layout import AUTOMATIC, COLUMN_SETTINGS, EACH_VALUE, Layout, f
 from data_shards.sources.cells import Coding
 from data_shards.sources.download import shown
 from data_shards.sources.headings import NAMES_SHOWN, matching
-from data_shards.sources.listing import Source
+from data_shards.sources.listing import Listing, Source
 from data_shards.sources.resolve import resolve
 from data_shards.sources.tables import table_headings
 
@@ -52,9 +52,14 @@ def read_ahead(source: Source) -> Source:
     """The source, read now and announced. One that the cache can answer for is announced once it is open."""
     if not is_read_ahead(source):
         return source
+    listing = read_aloud(source)
+    return replace(source, read=lambda: listing)
+
+
+def read_aloud(source: Source) -> Listing:
     listing = source.read()
     announce(source.title, listing.labels, listing.class_names, listing.concepts.names)
-    return replace(source, read=lambda: listing)
+    return listing
 
 
 def is_read_ahead(source: Source) -> bool:

@@ -5,13 +5,12 @@ import hashlib
 import os
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from filelock import BaseFileLock, FileLock, Timeout
 
-from data_shards.atomic_files import PARTIAL_SUFFIX as PARTIAL_SUFFIX
 from data_shards.atomic_files import written_atomically as written_atomically
 from data_shards.errors import DataError, log
 
@@ -28,6 +27,17 @@ def cache_folder() -> Path:
     if chosen := os.environ.get("CONCEPTSHIFT_DATA_CACHE"):
         return Path(chosen).expanduser()
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "conceptshift" / "data"
+
+
+def make_once(path: Path, is_made: Callable[[Path], bool], make: Callable[[], None]) -> bool:
+    """Makes `path` unless it is there, or another process makes it meanwhile. Returns whether this one did."""
+    if is_made(path):
+        return False
+    with locked(path.with_name(f".{path.name}.lock")):
+        if is_made(path):
+            return False
+        make()
+    return True
 
 
 @contextmanager

@@ -10,7 +10,7 @@ from urllib.parse import urlsplit
 from tqdm import tqdm
 
 from data_shards.errors import DataError, log
-from data_shards.storage import checksum, locked, unwritable, written_atomically
+from data_shards.storage import checksum, make_once, unwritable, written_atomically
 
 RETRY_WAITS = (0.5, 2.0, 5.0)
 _TIMEOUT_SECONDS = 30
@@ -29,16 +29,12 @@ def shown(url: str) -> str:
 
 def download(url: str, path: Path, digest: tuple[str, str] | None = None) -> Path:
     """Fetches `url` to `path`, unless that exists. `digest` is an algorithm's name and the value to expect."""
-    if path.is_file():
-        return path
-    with locked(path.with_name(f".{path.name}.lock")):
-        if not path.is_file():
-            log.info("Downloading %s to %s", shown(url), path)
-            _fetch_with_retries(url, path, digest)
+    make_once(path, Path.is_file, lambda: _fetch_with_retries(url, path, digest))
     return path
 
 
 def _fetch_with_retries(url: str, path: Path, digest: tuple[str, str] | None) -> None:
+    log.info("Downloading %s to %s", shown(url), path)
     for wait in (*RETRY_WAITS, None):
         try:
             return _fetch(url, path, digest)

@@ -26,7 +26,7 @@ from data_shards.sources.download import download, shown
 from data_shards.sources.labels import number_classes
 from data_shards.sources.listing import Concepts, Listing, Member, Source, origin_of, printable
 from data_shards.sources.remote_set import fetch_set
-from data_shards.storage import cache_folder, locked, written_atomically
+from data_shards.storage import cache_folder, make_once, written_atomically
 
 TAR_SUFFIXES = (".tar", ".tar.gz", ".tgz")
 MAX_SHARDS = 100_000
@@ -116,10 +116,7 @@ def _fetch_packed(url: str) -> Path:
     def fetch(name: str, into: Path, sha256: str | None = None) -> Path:
         return download(parts._replace(path=f"{base}/{name}").geturl(), into, ("sha256", sha256) if sha256 else None)
 
-    if not is_sound(folder):
-        with locked(folder.with_suffix(".lock")):
-            if not is_sound(folder):
-                fetch_set(folder, fetch)
+    make_once(folder, is_sound, lambda: fetch_set(folder, fetch))
     return folder
 
 
@@ -233,8 +230,10 @@ def _uncompressed(path: Path) -> Path:
         if file.read(2) != b"\x1f\x8b":
             return path.absolute()
     plain = _kept_at(f"{path.resolve()} {path.stat().st_size} {path.stat().st_ctime_ns}").with_suffix(".tar")
-    with locked(plain.with_suffix(".lock")):
-        if not plain.is_file():
-            with gzip.open(path) as source, written_atomically(plain) as target:
-                shutil.copyfileobj(source, target)
+
+    def unpack() -> None:
+        with gzip.open(path) as source, written_atomically(plain) as target:
+            shutil.copyfileobj(source, target)
+
+    make_once(plain, Path.is_file, unpack)
     return plain
