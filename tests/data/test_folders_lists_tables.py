@@ -228,9 +228,12 @@ def test_a_bad_table_is_refused_by_line(pets, data, message):
         opened(pets, "table.csv", data)
 
 
+CELL = st.builds("{}{}{}".format, st.sampled_from("anyz"), st.text('anyz ,;"\t|é', max_size=5), st.integers(0, 9))
+
+
 @settings(suppress_health_check=[HealthCheck.function_scoped_fixture])
 @given(
-    rows=st.lists(st.lists(st.from_regex(r'[a-z][a-z ,;"\t|é]{0,5}[0-9]', fullmatch=True), min_size=3, max_size=3)),
+    rows=st.lists(st.lists(CELL, min_size=3, max_size=3)),
     delimiter=st.sampled_from(",;\t|"),
     quoting=st.sampled_from([csv.QUOTE_MINIMAL, csv.QUOTE_ALL]),
 )

@@ -1,11 +1,10 @@
 import json
 import logging
+import multiprocessing
 import os
 import pickle
 import shutil
 import signal
-import subprocess
-import sys
 import tarfile
 from pathlib import Path
 
@@ -13,10 +12,8 @@ import numpy as np
 import pytest
 import webdataset
 
-from data_shards import DataError, check_spec, open_images, pack
+from data_shards import DataError, check_spec, open_images, pack, packing
 from data_shards.processes import map_in_order
-
-REPOSITORY = Path(__file__).resolve().parents[2]
 
 
 def tars_of(images):
@@ -117,25 +114,23 @@ def test_a_cached_set_with_skipped_images_is_refused_without_the_option(pets):
         open_images(str(pets))
 
 
-KILLED_PACK = """
-import os, sys
-from data_shards import pack, packing
+def pack_until_killed(source, out):
+    def write_then_die(plan, *folders):
+        if plan.number == 2:
+            (out / "shard-00002.tar.partial").write_bytes(b"half")
+            os.kill(os.getpid(), signal.SIGKILL)
+        return write(plan, *folders)
 
-def write_then_die(plan, *folders):
-    if plan.number == 2:
-        (folders[0] / "shard-00002.tar.partial").write_bytes(b"half")
-        os.kill(os.getpid(), 9)
-    return write(plan, *folders)
-
-write, packing.write_shard = packing.write_shard, write_then_die
-pack(sys.argv[1], sys.argv[2], shard_size=1, workers=1)
-"""
+    write, packing.write_shard = packing.write_shard, write_then_die
+    pack(source, out, shard_size=1, workers=1)
 
 
 def test_a_killed_pack_is_not_taken_for_whole_and_resumes(pets, tmp_path):
     out = tmp_path / "out"
-    killed = subprocess.run([sys.executable, "-c", KILLED_PACK, pets, out], cwd=REPOSITORY, check=False)
-    assert killed.returncode == -signal.SIGKILL
+    killed = multiprocessing.get_context("fork").Process(target=pack_until_killed, args=(pets, out))
+    killed.start()
+    killed.join()
+    assert killed.exitcode == -signal.SIGKILL
     with pytest.raises(DataError, match="only partly packed"):
         check_spec(str(out))
     finished = (out / "shard-00001.tar").stat()
