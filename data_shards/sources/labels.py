@@ -110,14 +110,20 @@ def distinct_rows(file: Path, lines: Sequence[int], keys: Sequence[str], facts: 
     return np.flatnonzero(is_first_row(file, lines, keys, facts.__getitem__)).tolist()
 
 
-def is_first_row(file: Path, lines: Sequence[int], keys: Sequence[str], facts: Callable[[int], Hashable]) -> np.ndarray:
+def is_first_row(
+    file: Path,
+    lines: Sequence[int],
+    keys: Sequence[str],
+    facts: Callable[[int], Hashable],
+    spelling: Callable[[str], str] = str,
+) -> np.ndarray:
     """`distinct_rows` as a mask, for millions of rows: only those whose hashes repeat are compared."""
-    hashes = np.fromiter(map(hash, keys), np.int64, len(keys))
+    hashes = np.fromiter(map(hash, map(spelling, keys)), np.int64, len(keys))
     ordered = np.sort(hashes)
     first: dict[str, int] = {}
     kept = np.ones(len(keys), bool)
     for row in map(int, np.flatnonzero(np.isin(hashes, ordered[1:][ordered[1:] == ordered[:-1]]))):
-        earlier = first.setdefault(keys[row], row)
+        earlier = first.setdefault(spelling(keys[row]), row)
         if facts(earlier) != facts(row):
             raise DataError(
                 f"{file}, lines {lines[earlier]} and {lines[row]}: {keys[row]!r} has two labellings. Keep one."

@@ -356,6 +356,12 @@ def test_a_concept_is_not_taken_for_a_concept_tables_classes(tmp_path, text, key
     assert (found.keys, found.concepts.names, found.concepts.values.tolist()) == (keys, ("cap",), [[1], [0]])
 
 
+def test_two_spellings_of_a_concept_tables_row_must_agree(tmp_path):
+    (tmp_path / "t.csv").write_text("class,cap\nred_fox,1\nRed Fox,0\n")
+    with pytest.raises(DataError, match="lines 2 and 3: 'Red Fox' has two labellings"):
+        read_concept_table(tmp_path / "t.csv")
+
+
 def test_a_concept_table_of_words_without_a_header_is_refused(tmp_path):
     (tmp_path / "t.csv").write_text("a,yes,no\nb,no,yes\n")
     with pytest.raises(DataError, match="line 1: the header is missing"):
