@@ -11,12 +11,14 @@ import numpy as np
 from data_shards.errors import DataError, UnmatchedTableError, log, some_of
 from data_shards.layout import AUTOMATIC, Layout, flag
 from data_shards.names import loose, positions_of
-from data_shards.sources.cells import Coding, whole_number
+from data_shards.sources.cells import Coding, concept_value, whole_number
 from data_shards.sources.concept_columns import concept_columns, is_yes_or_no, read_concept_columns
 from data_shards.sources.headings import (
     CLASS_HEADINGS,
+    CLASS_NUMBER_HEADINGS,
     NAMES_SHOWN,
     PATH_HEADINGS,
+    SUBJECT_HEADINGS,
     is_bookkeeping,
     matching,
 )
@@ -123,14 +125,13 @@ def read_concept_table(path: Path, layout: Layout = AUTOMATIC) -> ConceptTable:
         table = table.where(is_named)
     if not (columns := concept_columns(table, {key, *classes}, layout, coding, only_concepts=True)):
         raise empty
-    if all(whole_number(name) in (-1, 0, 1) for name in table.names(columns)):
+    if all(whole_number(name) == -1 or concept_value(name) is not None for name in table.names(columns)):
         raise table.error(table.header_line, "the header is missing. Add a first row like 'class,striped,round'")
 
     keys = list(table.cells(key))
     concepts = read_concept_columns(table, columns, coding)
     keys = _class_keys(keys) if paths is None else [same_object(normal_path(cell), cell) for cell in keys]
-    spellings = [same_object(loose(cell), cell) for cell in keys]
-    kept = is_first_row(path, table.rows.lines, spellings, lambda row: concepts.values[row].tobytes())
+    kept = is_first_row(path, table.rows.lines, keys, lambda row: concepts.values[row].tobytes(), spelling=loose)
     log.info(
         "%s: concepts by %s, from %s, in place of the set's own: %s; %s",
         *(path, "class" if paths is None else "image", table.shown(key), some_of(concepts.names, NAMES_SHOWN)),
@@ -143,8 +144,13 @@ def read_concept_table(path: Path, layout: Layout = AUTOMATIC) -> ConceptTable:
 
 def _class_column(table: Table) -> int:
     """The column with a known heading, or else the first that is not a row number."""
-    if (named := table.column(CLASS_HEADINGS)) is not None:
-        return named
+    # Beside the classes there may be a concept named "label", such as a bottle's.
+    if named := sorted(table.columns(CLASS_HEADINGS), key=lambda column: is_yes_or_no(table, column)):
+        return named[0]
+    if is_yes_or_no(table, 0) and not is_bookkeeping(table.header[0]):
+        others = table.columns((*CLASS_NUMBER_HEADINGS, *SUBJECT_HEADINGS))
+        if (other := next((column for column in others if not is_yes_or_no(table, column)), None)) is not None:
+            return other
     first_is_digits = all(map(str.isdigit, table.cells(0)))
     if is_yes_or_no(table, 0) and not first_is_digits:
         raise table.error(

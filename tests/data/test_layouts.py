@@ -72,6 +72,31 @@ READ_AS_THEY_ARE = {
     "a note of two lines": (table("path,label,note", '@,a,"dark,\nand small, too"', '@,b,5" wide'), ["a", "b"], {}),
     "padded with NULs": (table("path,label", "@,a\0\0", "@\0,b"), ["a", "b"], {}),
     "row names": (table("label\that", "@\ta\t1", "@\ta\t0", "@\tb\t0", "@\tb\t1"), AABB, HAT),
+    "one-hot letters": (table("filename, X, Y, Z", "@, 0, 1, 0", "@, 1, 0, 0", "@, 0, 0, 1"), ["Y", "X", "Z"], {}),
+    "one-hot, named like headings": (
+        table("id,path,date,target,fig", "5,@,1,0,0", "6,@,0,1,0", "7,@,0,0,1"),
+        ["date", "target", "fig"],
+        {},
+    ),
+    "a binary label is no one-hot column": (
+        table("path,label,hat,tie", "@,1,0,0", "@,0,1,0", "@,0,0,1"),
+        ["1", "0", "0"],
+        {"hat": [0, 1, 0], "tie": [0, 0, 1]},
+    ),
+    "a label beside a coarser category": (table("path,category,label", "@,x,a", "@,x,b"), ["a", "b"], {}),
+    "a label beside a lone y": (table("path,label,y", "@,a,4", "@,a,5", "@,b,9"), ["a", "a", "b"], {}),
+    "female and male": (table("path,label,sex", "@,a,F", "@,a,F", "@,b,F", "@,b,M"), AABB, {}),
+    "quoted, with spaces": (
+        table('"path" "label" "hat"', '"@" "a b" TRUE', '"@" "c" NA'),
+        ["a b", "c"],
+        {"hat": [1, -1]},
+    ),
+    "row names before the paths": (table('"path" "label"', '"1" "@" "a"', '"2" "@" "b"'), ["a", "b"], {}),
+    "spaces, with the path last": (
+        table("image_id class_id super_class_id path", "1 5 1 @", "2 6 1 @"),
+        ["5", "6"],
+        {},
+    ),
     "spaces": (table("4\nimage class hat ", "@ a  1", "@ a  0", "@ b  0", "@ b  1"), AABB, HAT),
 }
 
@@ -79,11 +104,11 @@ READ_AS_THEY_ARE = {
 @pytest.mark.parametrize("layout", READ_AS_THEY_ARE)
 def test_an_unambiguous_table_needs_no_setting(folder, layout):
     text, *expected = READ_AS_THEY_ARE[layout]
-    assert read(folder / "t.csv", text) == tuple(expected)
+    assert read(folder / "t.csv", text) == read(folder / "t.txt", text) == tuple(expected)
 
 
 SIGNS = table("image_id,label,hat", "@,a,1", "@,a,-1", "@,b,-1", "@,b,1")
-TWO_CLASSES = table("path,label,category", "@,a,x", "@,a,y", "@,b,x", "@,b,z")
+TWO_CLASSES = table("path,label,class", "@,a,x", "@,a,y", "@,b,x", "@,b,z")
 ANIMALS = table("path,animal", "@,a", "@,a", "@,b", "@,b")
 GRADES = table("path,label,grade", "@,a,0", "@,a,1", "@,b,2", "@,b,1")
 SITES = table("", "@ a north", "@ a south", "@ b north", "@ b south")
@@ -91,9 +116,10 @@ DECIDED_BY_A_SETTING = [
     ("t.csv", SIGNS, {"absent_values": "-1"}, AABB, HAT),
     ("t.csv", SIGNS, {"unknown_values": "-1"}, AABB, {"hat": [1, -1, -1, 1]}),
     ("t.csv", SIGNS.replace(",1", ",-1"), {"absent_values": "-1"}, AABB, {"hat": [0] * 4}),
-    ("t.csv", TWO_CLASSES, {"label_column": "Category"}, ["x", "y", "x", "z"], {}),
+    ("t.csv", TWO_CLASSES, {"label_column": "Class"}, ["x", "y", "x", "z"], {}),
     ("t.csv", table("path,class,class id", "@,crane,1", "@,crane,2"), {"label_column": "class_id"}, ["1", "2"], {}),
     ("t.csv", ANIMALS, {"label_column": "animal"}, AABB, {}),
+    ("t.csv", GRADES.replace("label", "id"), {"label_column": "grade"}, ["0", "1", "2", "1"], {}),
     ("t.csv", ANIMALS, {"label_column": "none"}, NONE, {}),
     ("t.csv", table("far,near,label", "x.png,@,a", "y.png,@,b"), {"image_column": "near"}, ["a", "b"], {}),
     ("t.csv", GRADES, {"ignore_columns": "gr*"}, AABB, {}),
@@ -155,6 +181,7 @@ def test_concept_cells_mean_what_the_settings_say(folder, cells, layout, concept
     [
         (table("path,label,note", "@,a,", '@,a,"blurry', "@,b,", "@,b,"), {}, "line 3: a cell opens a quote"),
         (table("path,label,note", '@,a,"blurry', "@,a,", '@,b,5"', "@,b,"), {}, "line 2: a cell opens a quote"),
+        ('image, label, note\n0, a, "blurry\n1, b, "dark\n', {}, "line 2: a cell opens a quote"),
         (table("path,label", "@,a", '@,"b'), {}, "line 3: a cell opens a quote"),
         (table("path,label,hat", "@,a,absent", "@,a,presnt", "@,b,absent"), {}, "line 3: 'presnt' under 'hat'"),
         (table("path,label,hat", "@,a,1", "@,a,ye"), {"concept_columns": "hat"}, "line 3: 'ye' under 'hat'"),
@@ -185,6 +212,8 @@ def test_a_wrong_byte_deep_in_a_file_is_found_by_line(folder):
         (["@ 3 north", "@ 3 south", "@ 4"], ["3", "3", "4"], "ignored: field 3"),
         (["@ red fox", "@ red panda", "@ owl"], ["red fox", "red panda", "owl"], "is read as one label"),
         (['@ "red fox"', '@ "red panda"'], ["red fox", "red panda"], "ignored: nothing"),
+        (["@ 1 star", "@ 2 stars"], ["1 star", "2 stars"], "is read as one label"),
+        (["@\t\ta", "@\tb"], ["a", "b"], "ignored: nothing"),
         (["1 @", "2 @"], [None, None], "ignored: field 1"),
         (["@ a", "# @ b", "@ c"], ["a", "c"], "ignored: line 3"),
     ],
@@ -192,6 +221,12 @@ def test_a_wrong_byte_deep_in_a_file_is_found_by_line(folder):
 def test_a_list_with_more_fields(folder, caplog, rows, classes, notice):
     assert read(folder / "t.txt", table("", *rows))[0] == classes
     assert notice in caplog.text
+
+
+@pytest.mark.parametrize("mark", "\t,;")
+def test_an_extra_field_does_not_slip_into_an_empty_label(folder, mark):
+    with pytest.raises(DataError, match="line 3: a field is empty"):
+        read(folder / "t.txt", table("", "@ a north", "@  south").replace(" ", mark))
 
 
 def test_labels_with_spaces_that_are_their_folders_names(tmp_path, write_images):
@@ -219,6 +254,7 @@ def test_nothing_is_merged_or_dropped_unannounced(folder, caplog):
     ("text", "notice"),
     [
         (table("path,label", "@,cat", "@,cat."), "'cat', 'cat.' are separate classes"),
+        (table("path,label,category", "@,a,x", "@,b,x"), "--label-column category"),
         (table("path,a,b", "@,1,0", "@,0,1", "@,0,0"), "If they are one-hot classes"),
     ],
 )
@@ -287,12 +323,49 @@ def test_labels_in_a_folder_that_are_not_used_are_named(folder, caplog, name, te
     assert read(folder)[0] == ["pics"] * 4 and notice in caplog.text
 
 
+def test_the_settings_reach_a_folders_own_table_in_any_letter_case(folder, caplog):
+    (folder / "Metadata.CSV").write_text(ANIMALS)
+    assert sorted(open_images(folder, layout=Layout(label_column="animal")).labels) == [0, 0, 1, 1]
+    assert "no effect" not in caplog.text
+
+
+def test_images_in_a_folder_named_after_the_table(tmp_path, write_images):
+    write_images(tmp_path, ["train_images/1.png"])
+    assert read(tmp_path / "train.csv", "image_id,label\n1,a\n")[0] == ["a"]
+
+
 def test_concept_tables_of_categories_and_of_numbered_classes(tmp_path, folder, caplog):
     (tmp_path / "t.csv").write_text('class,coat\n1,long\n"1,000",short\n,bare\n')
     found = read_concept_table(tmp_path / "t.csv")
     assert (found.keys, found.concepts.names) == (["1", "1,000"], ("coat::long", "coat::short"))
     assert "passing over line 4" in caplog.text
     assert found.concepts.values.tolist() == [[1, 0], [0, 1]] and found.concepts.groups == ("coat", "coat")
+
+
+@pytest.mark.parametrize(
+    ("text", "keys"),
+    [
+        ("class,label,cap\na,0,1\nb,1,0\n", ["a", "b"]),
+        ("cap,ClassId\n1,5\n0,7\n", ["5", "7"]),
+        ("cap,species\nyes,a\nno,b\n", ["a", "b"]),
+    ],
+)
+def test_a_concept_is_not_taken_for_a_concept_tables_classes(tmp_path, text, keys):
+    (tmp_path / "t.csv").write_text(text)
+    found = read_concept_table(tmp_path / "t.csv")
+    assert (found.keys, found.concepts.names, found.concepts.values.tolist()) == (keys, ("cap",), [[1], [0]])
+
+
+def test_two_spellings_of_a_concept_tables_row_must_agree(tmp_path):
+    (tmp_path / "t.csv").write_text("class,cap\nred_fox,1\nRed Fox,0\n")
+    with pytest.raises(DataError, match="lines 2 and 3: 'Red Fox' has two labellings"):
+        read_concept_table(tmp_path / "t.csv")
+
+
+def test_a_concept_table_of_words_without_a_header_is_refused(tmp_path):
+    (tmp_path / "t.csv").write_text("a,yes,no\nb,no,yes\n")
+    with pytest.raises(DataError, match="line 1: the header is missing"):
+        read_concept_table(tmp_path / "t.csv")
 
 
 def test_the_cache_follows_the_settings_and_the_reading_is_always_said(folder, caplog):
