@@ -7,7 +7,6 @@ A third of each target, by its images' hashes, is for development. `--developmen
 
 import argparse
 import contextlib
-import hashlib
 import io
 import json
 import statistics
@@ -24,6 +23,7 @@ from benchmarks.timing import write_csv
 from data_shards import ImageSet, open_images
 from trainer.engine.run import train
 from trainer.features.table import FeaturePass, FeatureTable
+from trainer.files import json_digest
 from trainer.recipes import load_config
 from trainer.splits import open_splits
 
@@ -47,14 +47,20 @@ CONDITIONS: dict[str, Settings] = {
     "two thirds absent": {"data.absent_classes": "drawn"},
     "50 target images": {"data.development": "all but 50"},
 }
+ABLATIONS: dict[str, Settings] = {
+    "all parts": {},
+    "with NT-Xent": {"adapt.lambda_contrast": 0.1},
+    "no leak loss": {"adapt.lambda_leak": 0},
+    "no leak or swap loss": {"adapt.lambda_leak": 0, "adapt.lambda_swap": 0},
+}
 STUDIES: dict[str, dict[str, Settings]] = {
     "photos": PAIRS | {"photo to sketch, 3 shots": pair("pacs/photo", "pacs/sketch", shots=3)},
     "waterbirds": {name: {"config": f"adapt/{name}"} for name in ("waterbirds_200", "waterbirds_2")},
     "safety": {f"{task}, {name}": PAIRS[task] | more for name, more in CONDITIONS.items() for task in PAIRS}
     | {f"{name} to itself": pair(name, name) for name in ("office31/amazon", "pacs/sketch")},
     "ablation": {
-        f"{task}, {key} {value}": PAIRS[task] | {f"adapt.{key}": value, "data.development": 400}  # unseen images
-        for key, value in (("lambda_contrast", 0), ("lambda_contrast", 0.1), ("lambda_swap", 0))
+        f"{task}, {name}": PAIRS[task] | more | {"data.development": 400}  # scored on images that it has not seen
+        for name, more in ABLATIONS.items()
         for task in ("webcam to amazon", "photo to cartoon")
     },
 }
@@ -74,8 +80,8 @@ def with_draws(settings: Settings, root: Path, seed: int) -> Settings:
 @torch.no_grad()
 def measure(settings: Settings, runs: Path, development: bool) -> dict[str, Any]:
     flags = [f"--{key}={value}" for key, value in settings.items()]
-    folder = runs / hashlib.sha256(json.dumps(sorted(flags)).encode()).hexdigest()[:16]
-    config = load_config([*flags, f"--run_dir={folder}"])
+    config = load_config(flags)
+    config.run_dir = str(folder := runs / json_digest(config.as_written())[:16])
     if not (folder / "metrics.json").exists():
         with torch.enable_grad(), contextlib.redirect_stdout(io.StringIO()):
             train(config)

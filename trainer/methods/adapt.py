@@ -107,13 +107,15 @@ class Adapt(Method):
         terms = {"class": self._class_loss(logits, labels, weights)}
         if self.spec.concepts:
             terms["concept"] = concept_loss(concept_logits, truth)
-        if settings.lambda_swap:
-            terms["swap"] = self._swap_loss(code, concept_logits.sigmoid(), truth, labels, weights, len(batches))
+        if settings.lambda_swap or settings.lambda_leak:
+            own = [concept_logits.sigmoid(), logits, truth, labels[:, None], weights[:, None]]
+            terms |= self._swap_losses(code, *_from_other_images(own, len(batches)))
         if settings.lambda_contrast:
             again = model.mix(model.embeddings(features * self.masks[masks[:, 1]]))[0]
             first, second = (rows.unflatten(0, (len(batches), -1)) for rows in (embedding, again))
             terms["contrast"] = contrastive_loss(first, second, settings.temperature)
-        scales = {"concept": settings.lambda_c, "swap": settings.lambda_swap, "contrast": settings.lambda_contrast}
+        scales = {"concept": settings.lambda_c, "swap": settings.lambda_swap, "leak": settings.lambda_leak}
+        scales["contrast"] = settings.lambda_contrast
         sources = len(batches["source"])
         return Losses(terms, scales, {"source_accuracy": accuracy(logits[:sources], labels[:sources])})
 
@@ -131,14 +133,22 @@ class Adapt(Method):
         losses = F.cross_entropy(at_least_float32(logits), labels, reduction="none", label_smoothing=smoothing)
         return (losses * weights).mean()
 
-    def _swap_loss(
-        self, code: Tensor, predicted: Tensor, truth: Tensor, labels: Tensor, weights: Tensor, streams: int
-    ) -> Tensor:
-        """Gives each image another image's concepts, and asks for that image's class."""
-        concepts = torch.where(truth >= 0, truth, predicted)
-        own = torch.cat([concepts, labels[:, None].to(concepts.dtype), weights[:, None]], 1)
-        # Each stream is passed on by itself, so that the pairs are the same on any number of ranks.
-        borrowed = from_previous_row(own.unflatten(0, (streams, -1)).transpose(0, 1)).transpose(0, 1).flatten(0, 1)
-        concepts, labels, weights = borrowed.split([concepts.shape[1], 1, 1], 1)
-        mixed, _ = self.model.mix(code, concepts, torch.ones_like(concepts, dtype=torch.bool))
-        return self._class_loss(self.model.head(mixed), labels[:, 0].long(), weights[:, 0].detach())
+    def _swap_losses(
+        self, code: Tensor, concepts: Tensor, logits: Tensor, truth: Tensor, labels: Tensor, weights: Tensor
+    ) -> dict[str, Tensor]:
+        """All but `code` are another image's. Its concepts must bring its class, and its logits."""
+        everywhere = torch.ones_like(concepts, dtype=torch.bool)
+
+        def answer(given: Tensor) -> Tensor:
+            return at_least_float32(self.model.head(self.model.mix(code, given, everywhere)[0]))
+
+        with_predicted = answer(concepts)
+        with_true = answer(torch.where(truth >= 0, truth, concepts)) if self.spec.concepts else with_predicted
+        swap = self._class_loss(with_true, labels[:, 0].long(), weights[:, 0].detach())
+        return {"swap": swap, "leak": F.mse_loss(with_predicted, logits)}
+
+
+def _from_other_images(columns: list[Tensor], streams: int) -> tuple[Tensor, ...]:
+    """Each row gets its predecessor's, stream by stream, so that the pairs are the same on any number of ranks."""
+    rows = torch.cat(columns, 1).unflatten(0, (streams, -1)).transpose(0, 1)
+    return from_previous_row(rows).transpose(0, 1).flatten(0, 1).split([part.shape[1] for part in columns], 1)

@@ -18,7 +18,7 @@ STRATEGIES = ("probe", "centres", "even_centres", *_ON_THE_GRAPH)
 
 @dataclass(frozen=True)
 class Tuning:
-    """Chosen on the development tasks that docs/adapt.md lists."""
+    """Chosen on the development tasks that docs/results.md lists."""
 
     probe_c: float = 10.0
     neighbours: int = 10

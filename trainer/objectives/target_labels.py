@@ -16,6 +16,8 @@ from trainer.progress import progress
 BLOCK = 16384
 """The most target images that are labelled together, and the most source images that are looked at."""
 _FEWEST_OF_A_KIND = 32
+_SMALL_TARGET = 200
+"""A smaller one counts for less, since a batch repeats its images and so their wrong labels."""
 
 
 class TargetLabels(NamedTuple):
@@ -76,7 +78,7 @@ def label_target(
                     strategy, evidence = result.strategy, result.evidence
                     rows, labels = torch.cat([rows, own_rows]), torch.cat([labels, result.probabilities.argmax(1)])
                 advance(len(block))
-        weights = (weights / weights.median()).clamp_(max=1)
+        weights = (weights / weights.median()).clamp_(max=1) * float(np.clip(len(target) / _SMALL_TARGET, 0.25, 1))
 
     residuals = rows - (class_sums(rows, labels, len(classes)) / labels.bincount()[:, None])[labels]
     matrix = whitener(residuals.T @ residuals, tuning.shrinkage)

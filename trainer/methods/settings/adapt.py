@@ -16,11 +16,13 @@ class Settings(Section):
     """Weight of the concept loss."""
     lambda_swap: NonNegativeFloat = 1.0
     """Weight of the swap loss, which makes the class follow from the concepts."""
+    lambda_leak: NonNegativeFloat = 1.0
+    """Weight of the leak loss: two images that are given the same concepts get the same logits."""
     lambda_contrast: NonNegativeFloat = 0.0
     """Weight of NT-Xent between two passes of an image with different dropout."""
     temperature: PositiveFloat = 0.5
     """Temperature of NT-Xent."""
-    dropout: Share = 0.1
-    """Share of the features that each training pass hides."""
+    dropout: Share = 0.5
+    """Share of features that each training pass hides. With much less, the head is worse than a probe on new images."""
     smoothing: Share = 0.05
     """Label smoothing."""
