@@ -21,13 +21,14 @@ import transformers
 
 from benchmarks.timing import hardware, write_csv
 from data_shards import ImageSet
+from trainer.building import resolve_auto
 from trainer.config import Config
 from trainer.engine.feed import Feed
 from trainer.engine.launch import Launch
 from trainer.engine.run import build_method, prepare_stepper
 from trainer.features.store import FeatureStore, image_keys
 from trainer.recipes import load_config
-from trainer.splits import Splits, resolve_auto
+from trainer.splits import Splits
 
 CLASSES, WIDTH, SOURCE, CHUNK = 345, 384, 120_000, 8192
 
