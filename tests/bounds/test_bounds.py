@@ -49,6 +49,12 @@ def test_the_demo_resumes_and_reports(demo, tmp_path):
     assert main(["report", str(demo), f"--out={tmp_path}/report.html"]) == 0
 
 
+def test_help_recipes_and_tables(demo, capsys):
+    assert main(["train", "--help"]) == main(["recipes"]) == main(["compare", str(demo), str(demo)]) == 0
+    text = capsys.readouterr().out
+    assert "Peak learning rate" in text and "left-right flip" in text and "target.accuracy" in text
+
+
 def test_tensorboard_reads_the_curves_and_pictures(demo):
     tags = EventAccumulator(str(demo / "tensorboard")).Reload().Tags()
     assert "loss/total" in tags["scalars"] and tags["images"]

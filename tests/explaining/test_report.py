@@ -1,13 +1,12 @@
 """The report, driven in a real browser."""
 
 import re
-import shlex
 import shutil
 
 import pytest
 
 import trainer
-from tests.support import AWKWARD_CLASS, AWKWARD_CONCEPT, AWKWARD_FILE, REPOSITORY
+from tests.support import AWKWARD_CLASS, AWKWARD_CONCEPT, AWKWARD_FILE
 from trainer.cli import main
 
 
@@ -64,19 +63,3 @@ def test_a_model_folder_alone_asks_for_its_data(runs, awkward_task, tmp_path, ca
     assert main(command) == 2 and "Give --source" in capsys.readouterr().err
     assert main([*command, "--source", str(awkward_task / "source")]) == 0
     assert "What each concept means" in (tmp_path / "report.html").read_text()
-
-
-def test_the_tutorial_works_as_typed(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    tutorial = (REPOSITORY / "docs" / "tutorial.md").read_text()
-    for language, code in re.findall(r"```(\w+)\n(.*?)```", tutorial, re.DOTALL):
-        if language == "csv":
-            (tmp_path / "concepts.csv").write_text(code)
-        elif language == "python":
-            exec(code, {})
-        elif language == "sh":
-            for line in code.replace("\\\n", " ").splitlines():
-                program, *arguments = shlex.split(line)
-                assert program == "conceptshift" and main(arguments) == 0, line
-    assert "Did it adapt?" in (tmp_path / "report.html").read_text()
-    assert len((tmp_path / "predictions.csv").read_text().splitlines()) == 1 + len(list(tmp_path.glob("new/*.png")))

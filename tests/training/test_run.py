@@ -39,7 +39,10 @@ def test_the_demo_runs_from_the_launcher_in_any_folder(tmp_path):
     result = subprocess.run(command, cwd=tmp_path, env=environment(PYTHONPATH=""), capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
     kernels = "native" if shutil.which("g++") else "fallback"
-    assert f"engine single, world size 1, device cpu, precision fp32, loader memory, kernels {kernels}" in result.stdout
+    assert (
+        f"engine single, world size 1, device cpu, precision fp32, threads 1, loader memory, kernels {kernels}"
+        in result.stdout
+    )
     names = {path.name for path in (tmp_path / "runs" / "demo").iterdir()}
     assert {"config.yaml", "metrics.json", "tensorboard", "checkpoints", "model"} <= names
 
