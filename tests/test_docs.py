@@ -66,7 +66,8 @@ def test_the_example_recipe_and_study_are_valid(tmp_path):
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
     for target, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", page.read_text()):
-        assert (file := page.parent / target if target else page).exists(), target
+        file = page.parent / target if target else page
+        assert file.exists(), target
         if anchor:
             titles = re.findall(r"^#+ (.*)", file.read_text(), re.MULTILINE)
             assert anchor in [re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in titles], anchor
