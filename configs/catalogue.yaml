@@ -16,6 +16,7 @@ digits:
       (zero_shot): &zero_shot_digits {extends: zero_shot, data: {target: null}, zero_shot: {prompt: 'a photo of the number: "{}".'}}
     _cpu:
       concept_uda: digits_cpu
+      (adapt): adapt
       rce source_target: paper2_digits_cpu
       unified: unified_digits
       cbm cem (others): comparison
@@ -47,6 +48,7 @@ pacs:
       (zero_shot): &zero_shot {extends: zero_shot, data: {target: null, labelled: null, validation: null}}
       (others): &without_shots {extends: paper2_photos, data: {shots: 0, labelled: null, validation: null}, select: last, patience: 0}
     _cpu: &photos_cpu
+      (adapt): adapt
       unified: unified_photos_cpu
       rce source_target (senn) (disenn) (botcl) (unsupervised_cbm): pacs_cpu
       (zero_shot): *zero_shot

@@ -97,8 +97,12 @@ def _nest(flat: Mapping[str, Any]) -> dict[str, Any]:
             node = node[parent]
             if not isinstance(node, dict):
                 raise InputError(f"{key}: {parent} is given both as one value and as a group of settings.")
-        node[leaf] = {} if value == {} else value
+        node[leaf] = {} if value == {} or (value == "{}" and _is_a_groups_name(key)) else value
     return tree
+
+
+def _is_a_groups_name(key: str) -> bool:
+    return any(name.startswith(f"{key}.") for name in all_fields())
 
 
 def expand_home(path: str) -> Path:

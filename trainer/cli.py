@@ -72,7 +72,7 @@ def _parser() -> argparse.ArgumentParser:
     recipes.add_argument("words", nargs="*", help="only the names that hold all of these")
     kinds = recipes.add_mutually_exclusive_group()
     kinds.add_argument("--tasks", action="store_true", help="list what --task takes")
-    kinds.add_argument("--presets", action="store_true", help="list the recipes that name no data")
+    kinds.add_argument("--presets", action="store_true", help="list the presets, which --config takes beside --task")
     recipes.set_defaults(run=_recipes)
     commands.add_parser("launch-files", help="print the folder of the launch settings").set_defaults(run=_launch_files)
     add_commands(commands)

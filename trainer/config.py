@@ -1,6 +1,8 @@
 """Typed settings of a run. The text under each field is what `conceptshift train --help` shows."""
 
+import contextlib
 import dataclasses
+import json
 import re
 import typing
 from collections.abc import Callable
@@ -28,10 +30,13 @@ class Section(BaseModel):
     @field_validator("*", mode="wrap")
     @classmethod
     def _other_whole_numbers(cls, value: Any, validate: Callable[[Any], Any]) -> Any:
-        """Recipes and flags give text, and pydantic takes neither `1e4` nor `0x10` for a whole number."""
+        """Flags give text, and pydantic takes neither `1e4` and `0x10` for numbers nor `2` for Literal[2]."""
         try:
             return validate(value)
-        except ValidationError:
+        except ValidationError as error:
+            if isinstance(value, str) and error.errors()[0]["type"] == "literal_error":
+                with contextlib.suppress(ValueError, RecursionError):
+                    return validate(json.loads(value))
             if isinstance(value, str) and re.fullmatch(r"0x[0-9a-fA-F]{1,16}|[0-9]+(\.[0-9]*)?[eE]\+?[0-9]", value):
                 return validate(int(value, 16) if "x" in value else float(value))
             raise

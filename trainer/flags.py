@@ -4,7 +4,7 @@ import logging
 from collections.abc import Sequence
 from typing import Any
 
-from trainer.checking import all_fields, unknown_key
+from trainer.checking import all_fields
 from trainer.errors import InputError
 from trainer.recipe_text import RecipeReader
 
@@ -29,17 +29,11 @@ def read_flags(arguments: Sequence[str]) -> dict[str, Any]:
         if flags.get(key, value) != value:
             _log.warning("--%s is given twice: %s replaces %s.", key, value, flags[key])
         flags[key] = value
-    for key in bare:
-        _check_is_a_switch(key, None if "method" in bare else flags.get("method"))
+    for key in bare:  # a key that is not known here is named later, unless it is of a method that a recipe names
+        fields = all_fields(None if "method" in bare else flags.get("method")) | {"config": str, "task": str}
+        if fields.get(key, bool) is not bool:
+            raise InputError(f"--{key} needs a value.")
     return {key: flag_value(key, text) for key, text in flags.items()}
-
-
-def _check_is_a_switch(key: str, method: str | None) -> None:
-    fields = all_fields(method) | {"config": str, "task": str}
-    if key not in fields:
-        raise unknown_key(key, method)
-    if fields[key] is not bool:
-        raise InputError(f"--{key} needs a value.")
 
 
 def flag_value(key: str, text: str) -> Any:

@@ -71,7 +71,7 @@ class RecipeReader:
             raise InputError(f"{file} {fault}") from None
 
     def document(self, file: Path) -> Any:
-        """Any nesting of groups, lists and text, for a study."""
+        """Any nesting of groups, lists and text, for a study. A group named `settings` is read as a recipe is."""
         try:
             root = self._compose(_start_of(file))
             return root and self._tree(root, "", depth=0)
@@ -79,6 +79,8 @@ class RecipeReader:
             raise InputError(f"{file} {fault}") from None
 
     def _tree(self, node: yaml.Node, prefix: str, depth: int) -> Any:
+        if isinstance(node, yaml.MappingNode) and prefix.split(".")[-2:] == ["settings", ""]:
+            return self._each_once(node)
         if isinstance(node, yaml.MappingNode):
             entries = self._entries(node, prefix, depth).items()
             return {name: self._tree(inner, f"{prefix}{name}.", depth + 1) for name, (_, inner) in entries}

@@ -18,6 +18,7 @@ __all__ = ["build_config", "flatten", "load_config", "nested_section", "recipe_n
 
 DEMO = RECIPES / "demo.yaml"
 RUN_HEADER = "# The resolved settings of a conceptshift run.\n"
+_HEADER_BYTES = RUN_HEADER.encode()
 _Layer = tuple[Path | None, dict[str, Any]]
 """A recipe's file, or None for the flags, and its settings by dotted key."""
 _log = logging.getLogger(__name__)
@@ -81,14 +82,12 @@ def _check_demo_is_meant(given: Mapping[str, Any]) -> None:
 
 def _check_no_run_names_code(layers: Sequence[_Layer]) -> None:
     """A run may be a stranger's, so its config.yaml cannot ask for an import as the user's own recipe can."""
-    for file, values in [layer for layer in layers if "method" in layer[1]][-1:]:
-        method = str(values["method"])
-        if (
-            file
-            and is_users_method(method)
-            and (_is_in_its_run(file) or file.read_bytes().startswith(RUN_HEADER.encode()))
-        ):
+    for file, values in reversed(layers):  # a run's file is met before whatever it extends
+        is_a_runs = file and file.is_file() and (_is_in_its_run(file) or file.read_bytes().startswith(_HEADER_BYTES))
+        if file and is_a_runs and is_users_method(method := str(_in_turn(layers).get("method"))):
             raise not_imported(file, method)
+        if "method" in values:
+            return
 
 
 def _warn_of_other_methods(layers: Sequence[_Layer], method: str) -> None:
@@ -103,6 +102,14 @@ def _warn_of_other_methods(layers: Sequence[_Layer], method: str) -> None:
 
 
 def _warn_of_a_stale_test_set(recipe: Mapping[str, Any], given: Mapping[str, Any]) -> None:
+    source = recipe.get("data.source")
+    if (
+        source
+        and given.get("data.source", source) != source
+        and recipe.get("data.target")
+        and "data.target" not in given
+    ):
+        _log.warning("--data.source is given, but the target is still the recipe's, %s.", recipe["data.target"])
     before, now, test = recipe.get("data.target"), given.get("data.target"), recipe.get("data.test")
     if before and now and now != before and test and "data.test" not in given:
         _log.warning(
@@ -167,6 +174,8 @@ def _read_recipe(file: Path, demo: Path | None, reader: RecipeReader, children: 
         named, values["run_dir"] = values.get("run_dir"), str(file.parent)
         if demo and Path(str(named)).resolve() != file.parent.resolve():
             _log.info("%s lies in a run folder, which takes the place of its run_dir, %s.", file, named)
+    if "extends" not in values and "task" in values and values.get("method") in tuple(method_files()):
+        values["extends"] = f"{values['method']}/{values.pop('task')}"  # as the same two flags would
     parents = values.pop("extends", [])
     layers = []
     for parent in parents if isinstance(parents, list) else [parents]:

@@ -132,3 +132,10 @@ def test_small_maps_are_convolved_as_in_float64(side):
     found, expected = ([y, *torch.autograd.grad(y, (maps, layer.weight), upstream.to(y))] for y in (ours, exact))
     for mine, theirs in zip(found, expected, strict=True):
         assert (mine - theirs).norm() < 1e-5 * theirs.norm()
+
+
+def test_a_stored_architecture_cannot_name_code(dinov2):
+    stored = build_backbone(plain := spec(size=32, backbone=str(dinov2))).architecture()
+    sly = stored | {"attn_implementation": "someone/kernel", "auto_map": {"AutoModel": "someone--their.Model"}}
+    config = build_backbone(dataclasses.replace(plain, architecture=sly)).net.config
+    assert config._attn_implementation == "sdpa" and not hasattr(config, "auto_map")

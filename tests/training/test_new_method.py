@@ -4,6 +4,7 @@ import re
 import shutil
 import subprocess
 import sys
+from typing import Literal
 
 import pytest
 import torch
@@ -13,9 +14,12 @@ from tests.support import REPOSITORY, environment, flags, launcher, metrics_of
 from trainer.cli import main
 from trainer.config import Section
 from trainer.methods.baselines.dann import Dann
-from trainer.recipes import load_config
+from trainer.recipes import RUN_HEADER, load_config
+from trainer.studies.plan import plan, read_study
 
-(EXAMPLE,) = re.findall(r"```python\n(.*?)```", (REPOSITORY / "docs" / "architecture.md").read_text(), re.DOTALL)
+EXAMPLE, CONCEPT_EXAMPLE = re.findall(
+    r"```python\n(.*?)```", (REPOSITORY / "docs" / "architecture.md").read_text(), re.DOTALL
+)
 METHOD = "ideas.entropy:Entropy"
 VARIANT = """
 from trainer.methods import unified
@@ -57,6 +61,9 @@ def test_the_docs_example_trains_resumes_and_is_never_imported_unasked(task, ide
     forget_ideas()
     shutil.copy("run/config.yaml", "copied.yaml")
     predict, resume = ["predict", "run", str(task / "test"), "--out=a.csv"], ["train", "--config=run/config.yaml"]
+    (ideas / "base.yaml").write_text(f"method: {METHOD}")
+    (ideas / "sly.yaml").write_text(RUN_HEADER + "extends: base.yaml")
+    assert main(["train", "--config=sly.yaml"]) == 2 and "never imports" in capsys.readouterr().err
     checkpoint = ["export", "run/checkpoints/" + next(ideas.glob("run/checkpoints/step-*")).name, "--out=a.pt2"]
     for command in (predict, resume, ["train", "--config=copied.yaml"], ["report", "run", "--out=a.html"], checkpoint):
         assert main(command) == 2
@@ -68,7 +75,21 @@ def test_the_docs_example_trains_resumes_and_is_never_imported_unasked(task, ide
     assert "ideas.entropy" not in sys.modules
 
     assert main([*predict, "--method", METHOD]) == main([*resume, "--method", METHOD, "--steps=4"]) == 0
-    assert metrics_of(ideas / "run")["resumed_from_step"] == 2
+    assert metrics_of(ideas / "run")["resumed_from_step"] == 2 and "edited" not in capsys.readouterr().err
+
+    (ideas / "s.yaml").write_text(f"methods: ['{METHOD}']\ntasks: [mnist_usps_cpu]")
+    folders = [next(plan(read_study(ideas / "s.yaml"), ideas, ideas, root)).folder for root in (None, ideas)]
+    forget_ideas()
+    (ideas / "ideas" / "entropy.py").write_text(EXAMPLE.replace("    weight:", "    more: int = 3\n    weight:"))
+    assert main([*resume, "--method", METHOD, "--steps=6"]) == 0 and "has been edited" in capsys.readouterr().err
+    assert len({*folders, next(plan(read_study(ideas / "s.yaml"), ideas, ideas, None)).folder}) == 3
+
+
+def test_the_docs_concept_method_explains_itself(task, ideas):
+    (ideas / "ideas" / "concepts.py").write_text(CONCEPT_EXAMPLE)
+    data = {"source": task / "source", "concepts": task / "concepts.csv"}
+    run = trainer.train(method="ideas.concepts:Plain", data=data, steps=2, batch_size=4)
+    assert set(run.explain(next(task.glob("test/*/*.png"))).contributions) == {"round", "straight", "curl"}
 
 
 def test_the_docs_example_trains_on_two_ranks(task, ideas):
@@ -106,13 +127,13 @@ def test_a_mistake_is_named(ideas, capsys, arguments, message):
 def test_a_class_from_a_notebook_trains_and_loads(task, tmp_path):
     class Scaled(Dann):
         class Settings(Section):
-            width: int = 8
-            discriminator_width: int = 8
-            lambda_d: float = 0.5
+            norm: Literal[1, 2] = 2
 
     data = {"source": task / "source", "target": task / "target"}
-    run = trainer.train(method=Scaled, scaled={"width": 6}, data=data, steps=2, batch_size=4, run_dir=tmp_path)
-    assert run.model.head.in_features == 6
+    run = trainer.train(
+        method=Scaled, scaled={"width": 6, "norm": "1"}, data=data, steps=2, batch_size=4, run_dir=tmp_path
+    )
+    assert run.model.head.in_features == 6 and run.description.settings["norm"] == 1
     with pytest.raises(trainer.InputError, match="never imports"):
         trainer.load(run)
     torch.testing.assert_close(trainer.load(run, "cpu", Scaled).model.state_dict(), run.model.state_dict())

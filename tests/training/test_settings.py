@@ -35,6 +35,11 @@ def test_a_task_and_a_preset_need_no_file(tmp_path):
     named = load_config(["--config", "dann/webcam_amazon_cpu"])
     assert load_config(["--method=dann", "--task=webcam_amazon_cpu"]) == named
     assert load_config([f"--config={RECIPES}/dann/webcam_amazon_cpu.yaml"]) == named
+    (tmp_path / "mine.yaml").write_text("method: dann\ntask: webcam_amazon_cpu\nrun_dir: runs/dann/webcam_amazon_cpu")
+    assert load_config([f"--config={tmp_path}/mine.yaml"]) == named
+    assert (
+        load_config(["--config=adapt/webcam_amazon_cpu"]).optim == load_config(["--config=adapt/webcam_amazon"]).optim
+    )
     (tmp_path / "mine.yaml").write_text("extends: rce/domainnet126_real_sketch\ntask: mnist_usps")
     for arguments in (
         ["--config=rce/domainnet126_real_sketch", "--task=mnist_usps"],

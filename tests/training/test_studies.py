@@ -61,6 +61,7 @@ def test_tables_hold_means_and_spreads_and_names_stay_text():
     cells = [f"{statistics.mean(values):.1f} ± {statistics.stdev(values):.1f}" for values in (sketch, webcam, means)]
     (line,) = (line for line in Path("s.md").read_text().splitlines() if "=D_A" in line)
     assert [cell.strip() for cell in line[1:-1].split(" | ")] == [r"=D_A\|N\<b\>%", *cells]
+    assert "they differ in target labels." in Path("s.md").read_text()
     latex = Path("s.tex").read_text()
     assert r"=D\_A" in latex and r"\%" in latex and cells[2].replace("±", r"$\pm$") in latex
     assert "'=D_A|N<b>%,A to W,,2," in Path("s.csv").read_text()
@@ -80,6 +81,7 @@ def test_an_edited_study_shares_only_the_runs_that_are_the_same():
         (("dann.width", "dann.widht"), "Did you mean dann.width?"),
         (("photo_sketch_cpu", "photo_skech"), "Did you mean photo_sketch?"),
         (("seeds:", "tasks:"), "gives tasks twice"),
+        (("dann.width: 8", "dann.width: 8, dann: {width: 9}"), "gives dann.width twice"),
         (("dann.width", "seed"), "the study sets each run's seed"),
         (("methods", "# methods"), "give either methods"),
     ],

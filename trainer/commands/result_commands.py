@@ -1,6 +1,7 @@
 """The sub-commands that set several runs side by side."""
 
 import argparse
+import logging
 import shlex
 import shutil
 from pathlib import Path
@@ -31,7 +32,7 @@ def add_result_commands(commands: Any) -> None:
 def _study(arguments: argparse.Namespace) -> int:
     from trainer.studies.plan import plan, read_study
     from trainer.studies.running import train_all
-    from trainer.studies.tables import Results
+    from trainer.studies.tables import Results, differing_protocols
 
     if arguments.jobs < 1 or (arguments.threads is not None and arguments.threads < 1):
         raise InputError("--jobs and --threads must be at least 1.")
@@ -41,6 +42,8 @@ def _study(arguments: argparse.Namespace) -> int:
     if out.is_file():
         raise InputError(f"--out: {out} is a file. Name a folder for the three tables.")
     jobs = list(plan(study, arguments.study, arguments.runs, arguments.data_root))
+    if differences := differing_protocols(study, jobs):
+        logging.getLogger(__name__).warning("%s The study's `recipe` gives them all one.", differences.strip())
     train_all(jobs, arguments.launcher, arguments.jobs, arguments.threads)
     results, name = Results(study, jobs), arguments.study.stem
     for ending, text in (("csv", results.csv()), ("md", results.markdown()), ("tex", results.latex())):
@@ -52,4 +55,5 @@ def _study(arguments: argparse.Namespace) -> int:
 def _compare(arguments: argparse.Namespace) -> None:
     from trainer.studies.comparison import comparison
 
-    print(comparison(arguments.run_dirs))
+    folders = [path for path in arguments.run_dirs if not path.is_file()]  # `runs/studies/*` also matches logs
+    print(comparison(folders or arguments.run_dirs))

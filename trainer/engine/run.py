@@ -31,7 +31,7 @@ from trainer.engine.stepper import Stepper
 from trainer.engine.threads import share_cores
 from trainer.engine.updates import UpdatesStepper, has_own_updates
 from trainer.errors import InputError
-from trainer.methods import method_class
+from trainer.methods import method_class, source_digest
 from trainer.methods.base import Method
 from trainer.models.backbones import Backbone, Timm
 from trainer.models.small_maps import speed_up_small_maps
@@ -160,6 +160,10 @@ def _train(
     if notes.get("test_fingerprint") != test:
         selection.forget_test_scores()
     notes["test_fingerprint"] = test
+    if (code := source_digest(config.method)) and notes.setdefault("method_source", code) != code:
+        _log.warning(
+            "%s has been edited since this run began. To train it anew, choose another run_dir.", config.method
+        )
     notes["settings"], notes["working_directory"] = config.as_written(), str(Path.cwd())
     notes["model"] = describe_model(config, method, splits, step=0, steps=config.steps).model_dump(mode="json")
     if config.init:

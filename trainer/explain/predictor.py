@@ -8,12 +8,12 @@ from typing import TYPE_CHECKING
 import torch
 
 from data_shards import ImageSet
-from trainer.prediction import Answer, Explanation, StoredModel
+from trainer.prediction import BATCH_SIZE, Answer, Explanation, Picture, StoredModel
 
 if TYPE_CHECKING:
     from trainer.explain.diagnosis import Diagnosis
 
-__all__ = ["Answer", "Explanation", "Predictor"]
+__all__ = ["BATCH_SIZE", "Answer", "Explanation", "Picture", "Predictor"]
 
 
 class Predictor(StoredModel):

@@ -2,14 +2,19 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
+import hashlib
 import importlib
+import inspect
 import re
 import shlex
 import sys
 from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING
+
+from pydantic import create_model
 
 from trainer.config import Section
 from trainer.errors import InputError, nearest
@@ -60,18 +65,34 @@ def method_class(name: str) -> type[Method]:
 
 
 def settings_class(name: str) -> type[Section]:
-    """The nearest `Settings` along the method's base classes: inside a class, or beside it in its module."""
+    """The `Settings` inside the method's class or beside it in its module, with those of its base classes."""
     if not is_users_method(name):
         _check_shipped(name)
         if (_FOLDER / "settings" / f"{name}.py").is_file():
             return importlib.import_module(f"{__name__}.settings.{name}").Settings
+    sections: list[type[Section]] = []
     for kind in method_class(name).__mro__:
-        found = vars(kind).get("Settings", getattr(sys.modules.get(kind.__module__), "Settings", None))
-        if isinstance(found, type) and issubclass(found, Section):
-            return found
-        if found is not None:
+        found = vars(kind).get("Settings", getattr(sys.modules.get(kind.__module__), "Settings", Section))
+        if not (isinstance(found, type) and issubclass(found, Section)):
             raise InputError(f"method: the Settings of {name} must be a subclass of trainer.config.Section.")
-    return Section
+        if not any(issubclass(nearer, found) for nearer in sections):
+            sections = [*(nearer for nearer in sections if not issubclass(found, nearer)), found]
+    return sections[0] if len(sections) == 1 else create_model("Settings", __base__=tuple(sections))
+
+
+def source_digest(name: str) -> str | None:
+    """Of the files that define a user's method and its own base classes, so that an edit can be noticed."""
+    if not is_users_method(name):
+        return None
+    digest = hashlib.sha256()
+    for kind in method_class(name).__mro__:
+        if kind.__module__.partition(".")[0] not in ("trainer", "torch", "builtins"):
+            # A notebook has no file, and a script holds more than the method. Its functions still have their text.
+            functions = [getattr(value, "__func__", value) for value in vars(kind).values()]
+            for part in functions if kind.__module__ == "__main__" else [inspect.getmodule(kind)]:
+                with contextlib.suppress(OSError, TypeError):
+                    digest.update(inspect.getsource(part).encode())  # type: ignore[arg-type]
+    return digest.hexdigest()
 
 
 def shipped_base(name: str) -> str | None:

@@ -55,7 +55,7 @@ class ZeroShotHead(nn.Module):
         transformers = import_extra("transformers", "transformers")
         try:
             clip = transformers.CLIPModel.from_pretrained(spec.backbone, use_safetensors=True, dtype=torch.float32)
-            tokenise = transformers.AutoTokenizer.from_pretrained(spec.backbone)
+            tokenise = transformers.AutoTokenizer.from_pretrained(spec.backbone, trust_remote_code=False)
         except (OSError, ValueError) as error:
             cause = str(error).strip().partition("\n")[0]
             raise InputError(f"backbone: the text half of {spec.backbone} could not be loaded ({cause}).") from error

@@ -25,12 +25,16 @@ class Transformers(Backbone):
         statistics: Sequence[Sequence[float]] = _IMAGENET
         try:
             if spec.architecture is not None:
-                net = transformers.AutoModel.from_config(transformers.AutoConfig.for_model(**spec.architecture))
+                config = transformers.AutoConfig.for_model(**_naming_no_code(spec.architecture))
+                net = transformers.AutoModel.from_config(config, trust_remote_code=False)
             elif spec.network.pretrained:
-                net = transformers.AutoModel.from_pretrained(spec.backbone, use_safetensors=True, dtype=torch.float32)
+                net = transformers.AutoModel.from_pretrained(
+                    spec.backbone, use_safetensors=True, dtype=torch.float32, trust_remote_code=False
+                )
                 statistics = self._published_statistics(transformers, spec.backbone)
             else:
-                net = transformers.AutoModel.from_config(transformers.AutoConfig.from_pretrained(spec.backbone))
+                config = transformers.AutoConfig.from_pretrained(spec.backbone, trust_remote_code=False)
+                net = transformers.AutoModel.from_config(config, trust_remote_code=False)
         except (OSError, ValueError) as error:
             raise unavailable(spec, error, _how_to_get(spec.backbone)) from error
         net = getattr(net, "vision_model", net)
@@ -115,6 +119,15 @@ class Transformers(Backbone):
 
     def architecture(self) -> dict[str, Any]:
         return {key: value for key, value in self.net.config.to_dict().items() if key != "_name_or_path"}
+
+
+def _naming_no_code(settings: dict[str, Any]) -> dict[str, Any]:
+    """A stored model may be a stranger's, and through these keys transformers would fetch classes or kernels."""
+    return {
+        key: _naming_no_code(value) if isinstance(value, dict) else value
+        for key, value in settings.items()
+        if key != "auto_map" and "_implementation" not in str(key)
+    }
 
 
 def _how_to_get(name: str) -> str:

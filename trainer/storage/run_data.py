@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -48,7 +49,7 @@ def open_run_data(run_dir: Path, description: Description, changes: dict[str, st
     # The run's relative paths start where it was trained, or else here if the data was moved with it.
     trained_in = Path(metrics.working_directory or newest_notes(run_dir).get("working_directory", "."))
     problems = []
-    for folder in dict.fromkeys(path.resolve() for path in (trained_in, Path()) if path.is_dir()):
+    for folder in dict.fromkeys(path.resolve() for path in (trained_in, Path()) if os.access(path, os.X_OK)):
         with contextlib.chdir(folder):
             try:
                 check_paths(data)

@@ -11,11 +11,13 @@ from typing import Any
 
 import yaml
 from pydantic import TypeAdapter, ValidationError
+from pydantic_core import to_jsonable_python
 
 from trainer.checking import build_config, flatten
 from trainer.config import Config, section_name
 from trainer.errors import InputError
 from trainer.files import write_text
+from trainer.methods import is_users_method, settings_class
 from trainer.recipes import RUN_HEADER
 from trainer.storage.checkpoint_files import newest_notes
 from trainer.storage.run_lock import RunLock
@@ -90,6 +92,17 @@ def check_same_experiment(config: Config) -> None:
     before, now = flatten(stored.as_written()), flatten(config.as_written())
     if "settings" not in newest_notes(folder):
         before |= _settings_in_results(folder)
+    section = section_name(config.method)
+    if is_users_method(config.method) and is_users_method(stored.method) and section_name(stored.method) == section:
+        # The class may have moved, as from a notebook into a file, and gained settings with defaults.
+        fields = settings_class(config.method).model_fields
+        defaults = {
+            name: to_jsonable_python(field.default)
+            for name, field in fields.items()
+            if not field.is_required() and not field.default_factory
+        }
+        before = flatten(defaults, f"{section}.") | before | {"method": config.method}
+        before = {key: value for key, value in before.items() if key != section or key in now}  # an empty group
     now |= {key: before[key] for key in _SETTLED_LATER if now[key] == "auto"}
     free = _MAY_CHANGE + (("eval_every",) if config.select == "last" else ())
     changes = [

@@ -7,6 +7,7 @@ from typing import Any
 from tabulate import tabulate
 
 from trainer.checking import flatten
+from trainer.config import section_name
 from trainer.errors import InputError
 from trainer.storage.run_folder import read_metrics, stored_config
 
@@ -26,12 +27,13 @@ _RESULTS = {
 def comparison(folders: Sequence[Path]) -> str:
     metrics = [flatten(read_metrics(folder)) for folder in folders]
     settings = list(map(_settings, folders))
-    rows = []
+    sections = {section_name(run["method"]) for run in settings}
+    rows, section = [], sections.pop() if len(sections) == 1 else "METHOD"
     for key in dict.fromkeys(key for run in settings for key in run):
         values = [run.get(key, "-") for run in settings]
-        # Where the methods differ, one method's own settings are no difference of their own.
+        # Where the methods differ, a setting that only one of them has is no further difference.
         if key != "run_dir" and len({str(run[key]) for run in settings if key in run}) > 1:
-            rows.append([key, *map(_shown, values)])
+            rows.append([key.replace("options.", f"{section}."), *map(_shown, values)])
     parts = [["Settings that differ" if rows else "The settings are the same"], *rows, [""], ["Results"]]
     for key, form in _RESULTS.items():
         if any(run.get(key) for run in metrics):
@@ -45,7 +47,7 @@ def comparison(folders: Sequence[Path]) -> str:
 def _settings(folder: Path) -> dict[str, Any]:
     if (config := stored_config(folder)) is None:
         raise InputError(f"{folder} holds no run. Give the folder of a finished run.")
-    values = config.as_written()
+    values = config.model_dump(mode="json")
     values["views"]["target"] = values["views"]["target"] or values["views"]["train"]
     return flatten(values)
 

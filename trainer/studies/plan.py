@@ -14,6 +14,7 @@ from trainer.config import Config, NonNegativeInt, Section, section_name
 from trainer.errors import InputError, nearest
 from trainer.files import json_digest
 from trainer.flags import flag_value
+from trainer.methods import source_digest
 from trainer.recipe_text import RecipeReader
 from trainer.recipes import resolve
 
@@ -138,8 +139,9 @@ def plan(study: Study, file: Path, runs: Path, data_root: Path | None) -> Iterat
 
 
 def _folder_name(config: Config) -> str:
-    """Named by what is trained, so that studies share runs, and an edited study never shows an old result."""
-    settings = config.model_dump(mode="json", exclude_defaults=True, exclude={"run_dir": True, "data": {"root"}})
+    """Named by what is trained: studies share runs, and an edited study or method never shows an old result."""
+    settings = config.model_dump(mode="json", exclude_defaults=True, exclude={"run_dir"})
+    settings["source"] = source_digest(config.method)
     domains = (Path(str(name)).stem[-24:] for name in (config.data.source, config.data.target) if name)
     words = [section_name(config.method), *domains, f"seed{config.seed}", json_digest(settings)[:10]]
     return re.sub(r"[^\w-]", "_", "-".join(words))

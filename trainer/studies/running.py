@@ -36,7 +36,8 @@ def train_all(jobs: Sequence[Job], launcher: Sequence[str], at_once: int, thread
 
 def _train(job: Job, launcher: Sequence[str], threads: int | None) -> None:
     flags = [f"--{key}={_as_flag(value)}" for key, value in job.given.items()]
-    environment = os.environ | ({"OMP_NUM_THREADS": str(threads)} if threads else {})
+    # Or a trainer.py in the working directory would be taken for this package.
+    environment = os.environ | {"PYTHONSAFEPATH": "1"} | ({"OMP_NUM_THREADS": str(threads)} if threads else {})
     log = job.folder.with_suffix(".log")
     _log.info("%s: training, with its log in %s", job.title, log)
     with explaining_failure(log):

@@ -5,6 +5,7 @@ import io
 import logging
 import re
 import statistics
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -60,7 +61,7 @@ class Results:
     def _note(self) -> str:
         whole = len(self.finished) == len(self.jobs)
         lacking = "" if whole else f" Only {len(self.finished)} of {len(self.jobs)} runs are finished."
-        return f"Means and standard deviations over the seeds.{lacking}"
+        return f"Means and standard deviations over the seeds.{lacking}{differing_protocols(self.study, self.jobs)}"
 
     def _tables(self) -> list[tuple[str, Table]]:
         """With tasks, one for each of the study's columns."""
@@ -98,6 +99,18 @@ class Results:
     def _value(self, metrics: dict[str, Any], title: str) -> float | None:
         value = metrics.get(self.study.columns[title])
         return value * _unit(title)[0] if isinstance(value, int | float) else None
+
+
+def differing_protocols(study: Study, jobs: Sequence[Job]) -> str:
+    """A sentence, if a grid's methods have unequal means. Their own presets follow different papers."""
+    seen = defaultdict(set)
+    for job in jobs if study.methods else ():
+        config, data = job.config, job.config.data
+        protocol = {"target labels": (data.shots, data.labelled), "backbone": config.backbone, "steps": config.steps}
+        for name, value in (protocol | {"image size": data.image_size}).items():
+            seen[job.task, name].add(value)
+    names = ", ".join(dict.fromkeys(name for (_, name), values in seen.items() if len(values) > 1))
+    return names and f" The methods do not share a protocol: they differ in {names}."
 
 
 def _is_number(value: Any) -> bool:
