@@ -21,6 +21,7 @@ from safetensors.torch import load_file
 from sklearn.datasets import load_digits
 
 from data_shards import Batch
+from tests.warm import WarmProcess
 from trainer.config import Network
 from trainer.engine.run import train
 from trainer.models.spec import ModelSpec
@@ -133,6 +134,11 @@ def start(command, log, **extra):
         )
 
 
+def start_warm(command, log, **extra):
+    """The same for a Python command, in a fraction of the time."""
+    return WarmProcess(command[1:], log, environment(**extra))
+
+
 def wait_until(condition, process, log, seconds=600):
     deadline = time.monotonic() + seconds
     while not condition():
@@ -189,7 +195,7 @@ def kill_and_resume(task, folder, command, kills, seed):
     in_mid_save = 0
     for number in range(kills):
         before = checkpoints_of(broken)[-1:]
-        job = start([*command(), *flags(task, broken, settings)], log)
+        job = start_warm([*command(), *flags(task, broken, settings)], log)
         wait_until(lambda before=before: checkpoints_of(broken)[-1:] != before, job, log)
         if number % 2:
             time.sleep(chance.uniform(0, 0.1))
@@ -199,7 +205,7 @@ def kill_and_resume(task, folder, command, kills, seed):
         job.wait()
         in_mid_save += bool(half_written())
     for run_dir in (broken, folder / "unbroken"):
-        assert start([*command(), *flags(task, run_dir, settings)], log).wait(timeout=900) == 0, log.read_text()
+        assert start_warm([*command(), *flags(task, run_dir, settings)], log).wait(timeout=900) == 0, log.read_text()
     assert 0 < metrics_of(broken)["resumed_from_step"] < settings["steps"]
     assert_same_state(broken, folder / "unbroken")
     assert not list(broken.glob("checkpoints/.partial-*"))

@@ -2,7 +2,6 @@
 
 import json
 import shutil
-import subprocess
 from collections import Counter
 from pathlib import Path
 
@@ -23,6 +22,7 @@ from tests.support import (
     run,
     state_of,
 )
+from tests.warm import run_ranks
 from trainer.engine.stepper import Stepper
 
 # Without batch statistics an untrained network's features barely depend on the image, unless its input is large.
@@ -68,10 +68,8 @@ def launch(task, folder, engine, processes, plan):
     runs = [(flags(task, folder / name, settings), stop_at) for name, settings, stop_at in plan]
     (folder / "plan.json").write_text(json.dumps(runs))
     script = Path(__file__).with_name("run_many.py")
-    command = [*launcher(ENGINES[engine], processes), str(script), str(folder / "plan.json")]
     own_store = environment(CONCEPTSHIFT_DATA_CACHE=str(folder / "cache"))  # so that the ranks compute the features
-    result = subprocess.run(command, env=own_store, capture_output=True, text=True, timeout=900)
-    assert result.returncode == 0, result.stdout[-2000:] + result.stderr[-6000:]
+    run_ranks(launcher(ENGINES[engine], processes), [script, folder / "plan.json"], folder / "log", own_store)
 
 
 def logged(run_dir, tag):

@@ -5,7 +5,16 @@ import sys
 import psutil
 import pytest
 
-from tests.support import REPOSITORY, checkpoints_of, flags, free_port, kill_and_resume, launcher, start, wait_until
+from tests.support import (
+    REPOSITORY,
+    checkpoints_of,
+    flags,
+    free_port,
+    kill_and_resume,
+    launcher,
+    start_warm,
+    wait_until,
+)
 
 
 def test_sigkill_in_a_step_and_in_a_save_changes_no_bit(task, tmp_path):
@@ -15,7 +24,7 @@ def test_sigkill_in_a_step_and_in_a_save_changes_no_bit(task, tmp_path):
 def test_a_dead_rank_ends_the_job_and_is_named(task, tmp_path):
     run_dir, log = tmp_path / "run", tmp_path / "log"
     arguments = flags(task, run_dir, {"steps": 10**6, "checkpoint_every": 5})
-    job = start([*launcher("cpu", 2), str(REPOSITORY / "trainer" / "main.py"), *arguments], log)
+    job = start_warm([*launcher("cpu", 2), str(REPOSITORY / "trainer" / "main.py"), *arguments], log)
     wait_until(lambda: checkpoints_of(run_dir), job, log)
     ranks = {int(child.environ()["RANK"]): child for child in psutil.Process(job.pid).children()}
     ranks[1].kill()
@@ -36,7 +45,9 @@ def test_a_silent_rank_trips_the_time_out(task, tmp_path, engine):
     if engine == "zero2":
         pytest.importorskip("deepspeed")
         meeting |= {"ACCELERATE_USE_DEEPSPEED": "true", "ACCELERATE_DEEPSPEED_ZERO_STAGE": "2"}
-    first, second = (start([sys.executable, "-m", "trainer.main", *arguments], log, RANK=r, **meeting) for r in "01")
+    first, second = (
+        start_warm([sys.executable, "-m", "trainer.main", *arguments], log, RANK=r, **meeting) for r in "01"
+    )
     try:
         wait_until(lambda: checkpoints_of(run_dir), first, log)
         psutil.Process(second.pid).suspend()

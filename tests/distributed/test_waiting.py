@@ -9,7 +9,17 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from tests.support import ACCELERATE, REPOSITORY, checkpoints_of, flags, free_port, launcher, metrics_of, start
+from tests.support import (
+    ACCELERATE,
+    REPOSITORY,
+    checkpoints_of,
+    flags,
+    free_port,
+    launcher,
+    metrics_of,
+    start,
+    start_warm,
+)
 from trainer.engine import devices
 from trainer.engine.meeting import meeting
 from trainer.errors import InputError, TrainingError
@@ -24,7 +34,7 @@ without_a_gpu = pytest.mark.skipif(torch.cuda.is_available(), reason="needs a ma
 def test_slow_writes_time_no_rank_out(task, tmp_path):
     log, place = tmp_path / "log", {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port()), "WORLD_SIZE": "2"}
     command = [sys.executable, SLOW_DISK, *flags(task, tmp_path / "run", {"steps": 3, "method": "source_target"})]
-    ranks = [start(command, log, RANK=rank, LOCAL_RANK=rank, **place) for rank in "01"]
+    ranks = [start_warm(command, log, RANK=rank, LOCAL_RANK=rank, **place) for rank in "01"]
     assert [rank.wait(timeout=300) for rank in ranks] == [0, 0], log.read_text()
     assert metrics_of(tmp_path / "run")["world_size"] == 2
     assert "FutureWarning" not in log.read_text()

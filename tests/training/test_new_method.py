@@ -2,7 +2,6 @@
 
 import re
 import shutil
-import subprocess
 import sys
 from typing import Literal
 
@@ -11,6 +10,7 @@ import torch
 
 import trainer
 from tests.support import REPOSITORY, environment, flags, launcher, metrics_of
+from tests.warm import run_ranks
 from trainer.cli import main
 from trainer.config import Section
 from trainer.methods.baselines.dann import Dann
@@ -93,9 +93,8 @@ def test_the_docs_concept_method_explains_itself(task, ideas):
 
 
 def test_the_docs_example_trains_on_two_ranks(task, ideas):
-    command = [*launcher("cpu", 2), "-m", "trainer.main", *flags(task, "run", {"method": METHOD, "steps": 2})]
-    result = subprocess.run(command, env=environment(), capture_output=True, text=True)
-    assert result.returncode == 0, result.stderr
+    words = ["-m", "trainer.main", *flags(task, "run", {"method": METHOD, "steps": 2})]
+    run_ranks(launcher("cpu", 2), words, ideas / "log", environment())
     assert metrics_of(ideas / "run")["world_size"] == 2
 
 

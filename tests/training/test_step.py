@@ -5,6 +5,8 @@ import functools
 import json
 import subprocess
 import sys
+import threading
+from pathlib import Path
 
 import joblib
 import pytest
@@ -13,6 +15,9 @@ import torch
 from benchmarks import gpu_check, scaling, step
 from tests.device_reads import ONLY_WHEN_LOGGING, WATCHED, noting_reads
 from tests.support import ACCELERATE, REPOSITORY, assert_same_state, environment, run
+from tests.warm import WarmProcess
+
+STARTING = threading.Lock()
 
 
 @pytest.mark.parametrize("case", list(WATCHED))
@@ -57,11 +62,17 @@ def test_the_projection_prices_an_all_reduce_within_a_node_as_a_ring():
     assert scaling.message_seconds("allreduce", 1, 8e9, 8) == pytest.approx(14 * (delay + 1e9 / speed))
 
 
-def test_every_stage_of_the_gpu_check_runs_at_a_tiny_size(tmp_path):
+def warm_popen(command, stdout, env, **_):
+    with STARTING:
+        return WarmProcess(command[1:], Path(stdout.name), env | environment())
+
+
+def test_every_stage_of_the_gpu_check_runs_at_a_tiny_size(tmp_path, monkeypatch):
     assert sum(share for share, _ in gpu_check.turns(tmp_path)) <= gpu_check.BUDGET_SECONDS
-    command = [sys.executable, "-m", "benchmarks.gpu_check", "--rehearse", "--out", tmp_path]
-    result = subprocess.run(command, cwd=REPOSITORY, env=environment(), capture_output=True, text=True, timeout=900)
-    assert result.returncode == 0, (tmp_path / "report.md").read_text()
+    monkeypatch.chdir(REPOSITORY)
+    monkeypatch.setattr(sys, "argv", ["gpu_check", "--rehearse", f"--out={tmp_path}"])
+    monkeypatch.setattr(gpu_check.subprocess, "Popen", warm_popen)
+    assert gpu_check.main() == 0, (tmp_path / "report.md").read_text()
     assert len(list(tmp_path.glob("*.csv"))) == sum(len(stages) for _, stages in gpu_check.turns(tmp_path)) - 1
 
 

@@ -1,0 +1,73 @@
+"""Real processes without the wait: each is forked from one that has done the slow imports and nothing else."""
+
+import json
+import multiprocessing
+import os
+import runpy
+import subprocess
+import sys
+from pathlib import Path
+from unittest import mock
+
+_PROCESSES = multiprocessing.get_context("forkserver")
+_SLOW_IMPORTS = ["trainer.cli", "trainer.engine.run", "trainer.methods.unified", "data_shards.packing", "timm"]
+_SLOW_IMPORTS += ["torch._dynamo", "accelerate.commands.accelerate_cli", "sklearn.svm", "deepspeed", __name__]
+_WRITE_ENVIRONMENT = "import json, os, sys; json.dump({**os.environ}, open(sys.argv[1] + os.environ['RANK'], 'w'))"
+
+
+def _become(words, log, environment, folder):
+    os.setsid()
+    os.chdir(folder)
+    os.environ.clear()
+    os.environ.update(environment)
+    with Path(log).open("ab") as stream:
+        os.dup2(stream.fileno(), 1)
+        os.dup2(stream.fileno(), 2)
+    if words[0] == "-m":
+        sys.argv = words[1:]
+        runpy.run_module(words[1], run_name="__main__", alter_sys=True)
+    else:
+        sys.argv = words
+        runpy.run_path(words[0], run_name="__main__")
+
+
+class WarmProcess:
+    """`python WORDS...`, with as much of Popen as the tests need."""
+
+    def __init__(self, words, log, environment):
+        _PROCESSES.set_forkserver_preload(_SLOW_IMPORTS)
+        log.touch()
+        self._process = _PROCESSES.Process(target=_become, args=(list(map(str, words)), log, environment, Path.cwd()))
+        # The first start also starts the server, whose libraries read these as they are imported.
+        read_early = ("PYTHONPATH", "OMP_NUM_THREADS", "CUDA_VISIBLE_DEVICES")
+        with mock.patch.dict(os.environ, {name: environment[name] for name in read_early}):
+            self._process.start()
+        self.pid, self.kill = self._process.pid, self._process.kill
+
+    def poll(self):
+        return self._process.exitcode
+
+    def wait(self, timeout=None):
+        self._process.join(timeout)
+        if self.poll() is None:
+            self.kill()
+            raise subprocess.TimeoutExpired("a warm process", timeout)
+        return self.poll()
+
+
+def run_ranks(launcher, words, log, environment):
+    """Runs `python WORDS...` once for each rank, in the very environment that the real launcher gives that rank."""
+    script = log.with_name("write_environment.py")
+    script.write_text(_WRITE_ENVIRONMENT)
+    asked = WarmProcess([*launcher[1:], script, log.with_name("environment-")], log, environment)
+    assert asked.wait(120) == 0, log.read_text()
+    ranks = []
+    for file in sorted(log.parent.glob("environment-*")):
+        given = json.loads(file.read_text())
+        # The launcher has gone, so the first rank has to host their meeting.
+        ranks.append(WarmProcess(words, log, {k: v for k, v in given.items() if not k.startswith("TORCHELASTIC_")}))
+    try:
+        assert all(rank.wait(900) == 0 for rank in ranks), log.read_text()[-8000:]
+    finally:
+        for rank in ranks:
+            rank.kill()
