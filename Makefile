@@ -3,12 +3,14 @@ BIN := $(VENV)/bin
 GPU_PYTHON := $(or $(PYTHON),$(if $(wildcard $(BIN)/pytest),$(BIN)/python,python3))
 PYTHON ?= python3
 BOUNDS_VENV ?= build/bounds
+QUICK_TESTS := tests/data/test_order.py tests/data/test_views.py \
+	$(patsubst %,tests/training/test_%.py,settings metrics baseline_formulas concept_uda)
 EXTRAS := dev,deepspeed,onnx
 ifeq ($(shell uname -s),Linux)
 EXTRAS := $(EXTRAS),dali,nvcc
 endif
 
-.PHONY: demo test lint cluster-check gpu-check bounds-check
+.PHONY: demo quick test lint cluster-check gpu-check bounds-check
 
 demo: $(VENV)/.installed
 	$(BIN)/conceptshift train
@@ -16,6 +18,11 @@ demo: $(VENV)/.installed
 # The tests start many processes, each of which would otherwise compile torch anew where bytecode is turned off.
 test: lint
 	PYTHONDONTWRITEBYTECODE= OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist loadfile
+
+# Under a minute, for use while editing.
+quick: $(VENV)/.installed-extras
+	$(BIN)/ruff check .
+	PYTHONDONTWRITEBYTECODE= OMP_NUM_THREADS=1 $(BIN)/pytest -q $(QUICK_TESTS)
 
 lint: $(VENV)/.installed-extras
 	$(BIN)/ruff check .

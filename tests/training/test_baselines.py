@@ -32,7 +32,14 @@ def trainer_of(task, settings):
 
 
 def test_no_method_is_left_out_of_these_tests():
-    assert set(method_files()) - set(BASELINES) == {"concept_uda", "rce", "unified", "source_target", "zero_shot"}
+    assert set(method_files()) - set(BASELINES) == {
+        "adapt",
+        "concept_uda",
+        "rce",
+        "unified",
+        "source_target",
+        "zero_shot",
+    }
 
 
 @pytest.mark.parametrize("name", list(BASELINES))

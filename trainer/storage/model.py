@@ -124,7 +124,10 @@ def rebuild_model(
     if method is None and is_users_method(description.method):
         raise not_imported(origin, description.method)
     method = method or description.method
-    builder, section = method_class(method), settings_class(method)
+    try:
+        builder, section = method_class(method), settings_class(method)
+    except InputError as error:
+        raise InputError(f"{origin} cannot be opened. {error}") from error
     stored = description.spec
     # The stored weights replace any published ones, so nothing is downloaded.
     kept = stored.network.model_dump(include={"instance_norm", "whitening"})

@@ -26,7 +26,7 @@ __device__ __forceinline__ float warp_dot(const X* x, const Y* y, int64_t width)
 }
 
 template <class T, int N>
-__global__ void __launch_bounds__(kBlock) normalise_kernel(Views<T> views, Factor<T>* units) {
+__global__ void __launch_bounds__(kBlock, 1) normalise_kernel(Views<T> views, Factor<T>* units) {
   const int64_t row = thread_index() / kWarp, padded = padded_width(views.width);
   if (row >= 2 * views.groups * views.pairs) return;
   const T* raw = views.row(row);
