@@ -28,7 +28,7 @@ def load(run_dir: str | os.PathLike[str], device: str | None = None, method: str
     from trainer.explain.predictor import Predictor
     from trainer.methods import name_of
 
-    return Predictor.open(run_dir, device, method and name_of(method))
+    return Predictor.open(run_dir, device, name_of(method) if method else None)
 
 
 def train(config: str | os.PathLike[str] | Mapping[str, Any] | None = None, **settings: Any) -> Predictor:

@@ -100,7 +100,7 @@ def made_recipe(method: str | None, form_name: str) -> dict[str, Any] | None:
     entries = {name.strip("()"): entry for name, entry in form.by_method.items()}
     if (entry := entries.get(method or OTHERS, entries.get(OTHERS))) is None:
         return None
-    recipe = {"extends": entry} if isinstance(entry, str) else dict(entry)
+    recipe: dict[str, Any] = {"extends": entry} if isinstance(entry, str) else dict(entry)
     presets = recipe["extends"] if isinstance(recipe["extends"], list) else [recipe["extends"]]
     recipe["extends"] = [f"common/{name}" if name != "adapt" else name for name in presets]
     if "init" in recipe:

@@ -49,7 +49,8 @@ def own_sections(method: str) -> list[str]:
 
 def _take_options(tree: dict[str, Any], method: str) -> dict[str, Any]:
     """Other methods' groups are checked too, then dropped, so that one recipe can serve several methods."""
-    names, options = own_sections(method), {}
+    names = own_sections(method)
+    options: dict[str, Any] = {}
     for name in names:
         if not isinstance(group := tree.pop(name, None) or {}, dict):
             raise _is_a_group(name)
