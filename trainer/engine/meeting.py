@@ -7,6 +7,7 @@ import contextlib
 import itertools
 from collections.abc import Iterator
 from datetime import timedelta
+from typing import Any
 
 import torch.distributed as dist
 
@@ -36,7 +37,8 @@ def meeting(device_type: str, seconds: int) -> Iterator[None]:
             "Check nvidia-smi and CUDA_VISIBLE_DEVICES on the former's machine, or leave it out of the job."
         )
     yield
-    dist.monitored_barrier(dist.new_group(backend="gloo", timeout=timeout))
+    hosts: Any = dist.new_group(backend="gloo", timeout=timeout)
+    dist.monitored_barrier(hosts)
 
 
 def wait_for_first_rank(seconds: int) -> None:

@@ -21,6 +21,7 @@ from trainer.methods.settings.adapt import Settings
 from trainer.models.concept_embedding import ConceptEmbeddingModel
 from trainer.models.spec import ModelSpec
 from trainer.objectives.contrast import contrastive_loss
+from trainer.objectives.labelling import Tuning
 from trainer.objectives.supervised import accuracy, at_least_float32, concept_loss, labels_of
 from trainer.objectives.target_labels import TargetLabels, label_target
 
@@ -56,8 +57,7 @@ class Adapt(Method):
         if settings.dropout == 1:
             raise InputError("adapt.dropout: 1 would hide every feature. Lower it.")
         # A sample picks its mask by its own random number, so that any number of ranks hides the same features.
-        kept = torch.rand(_DROPOUT_MASKS, self.model.backbone.width) >= settings.dropout
-        self.register_buffer("masks", kept / (1 - settings.dropout), persistent=False)
+        self._draws = torch.rand(_DROPOUT_MASKS, self.model.backbone.width)
 
     @classmethod
     def build_model(cls, spec: ModelSpec, settings: Settings) -> ConceptEmbeddingModel:
@@ -77,11 +77,15 @@ class Adapt(Method):
     def read_features(self, images: Mapping[str, ImageSet], features: Features) -> dict[str, Any]:
         found = from_first_rank(label_target(images, features, self.settings.strategy) if rank() == 0 else None)
         assert isinstance(found, TargetLabels)
-        whitening, device = self.model.backbone.whitening, self.masks.device
+        whitening = self.model.backbone.whitening
         assert whitening is not None
+        device = whitening.centre.device
         if not self.keeps_whitening:
             whitening.centre.copy_(found.centre)
             whitening.matrix.copy_(found.matrix)
+        # Where the target is the source's own domain, fitting the labelled images counts for more than reach.
+        rate = self.settings.dropout / (2 if found.evidence.get("distance", math.inf) < Tuning.least_distance else 1)
+        self.register_buffer("masks", ((self._draws >= rate) / (1 - rate)).to(device), persistent=False)
         discovered = len(self.model.concept_names) - self.spec.concepts
         self.register_buffer("kinds", found.kinds.to(device))
         self.register_buffer("weights", found.weights.to(device))
@@ -145,7 +149,8 @@ class Adapt(Method):
         with_predicted = answer(concepts)
         with_true = answer(torch.where(truth >= 0, truth, concepts)) if self.spec.concepts else with_predicted
         swap = self._class_loss(with_true, labels[:, 0].long(), weights[:, 0].detach())
-        return {"swap": swap, "leak": F.mse_loss(with_predicted, logits)}
+        # An image leaks into a few logits, which a mean over hundreds of classes would drown.
+        return {"swap": swap, "leak": F.mse_loss(with_predicted, logits) * max(1, self.spec.classes / 32)}
 
 
 def _from_other_images(columns: list[Tensor], streams: int) -> tuple[Tensor, ...]:
