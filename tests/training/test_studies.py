@@ -104,6 +104,6 @@ def test_compare_shows_only_the_settings_that_differ(task, capsys):
     capsys.readouterr()
     assert main(["compare", "a", "b"]) == 0
     settings, results = capsys.readouterr().out.split("Settings that differ")[1].split("Results")
-    assert [line.split()[0] for line in settings.splitlines() if line.strip()] == ["data.test", "optim.lr"]
+    assert [line.split()[0] for line in settings.splitlines() if line[:1].strip()] == ["data.test", "optim.lr"]
     assert f"{first['target']['accuracy']:.1%}" in results and "not all scored on the same images" in results
     assert main(["compare", "a", "absent"]) == 2

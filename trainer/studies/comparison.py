@@ -1,5 +1,6 @@
 """Finished runs side by side: the settings in which they differ, and their results."""
 
+import textwrap
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -53,4 +54,5 @@ def _settings(folder: Path) -> dict[str, Any]:
 
 
 def _shown(value: Any) -> str:
-    return "null" if value is None else str(value).lower() if isinstance(value, bool) else str(value)
+    text = "null" if value is None else str(value).lower() if isinstance(value, bool) else str(value)
+    return textwrap.fill(text, 44)
