@@ -40,6 +40,8 @@ def train(config: str | os.PathLike[str] | Mapping[str, Any] | None = None, **se
     """
     from trainer.commands.in_python import train_in_this_process
 
+    if isinstance(config, type):
+        raise InputError(f"The first argument is a recipe. Give the class as method={config.__name__}.")
     layers = [config if isinstance(config, Mapping) else {"config": config}, settings]
     return train_in_this_process(layers)
 

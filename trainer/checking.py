@@ -144,7 +144,8 @@ def _validate(section: type[_S], values: Any, name: str, method: str | None) -> 
         if fault["type"] == "model_type":
             raise _is_a_group(key) from None
         got = "" if isinstance(fault["input"], dict) else f" (got {reprlib.repr(fault['input'])})"
-        raise InputError(f"{key}: {fault['msg'].removeprefix('Value error, ')}{got}.") from None
+        hint = " As a flag, a list is written '[a, b]'." if fault["type"] in ("list_type", "tuple_type") else ""
+        raise InputError(f"{key}: {fault['msg'].removeprefix('Value error, ')}{got}.{hint}") from None
 
 
 def _check_together(config: Config) -> None:

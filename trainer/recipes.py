@@ -41,10 +41,12 @@ def resolve(settings: Mapping[str, Any]) -> Config:
         _check_no_run_names_code(without_demo)
     demo = _demo_for({"run_dir": f"runs/{name}"} | _in_turn(without_demo) | given)
     recipes = _read_recipe(file, demo, RecipeReader())
-    values = _in_turn([*recipes, (None, given)])
+    layers = [*recipes, (None, given)]
+    sections = own_sections(str(_in_turn(layers).get("method", "")))
+    values = _in_turn([(file, _under_one_name(values, sections)) for file, values in layers])
     values.setdefault("run_dir", f"runs/{name or section_name(values['method'])}")
     config = build_config(values)
-    _warn_of_other_methods([*recipes, (None, given)], config.method)
+    _warn_of_other_methods(layers, config.method)
     _warn_of_a_stale_test_set(_in_turn(recipes), given)
     return config
 
@@ -187,6 +189,18 @@ def _read_recipe(file: Path, demo: Path | None, reader: RecipeReader, children: 
 def _is_in_its_run(file: Path) -> bool:
     marks = (".lock", "checkpoints/step-*/state.json", "model/model.json")
     return file.name == "config.yaml" and any(any(file.parent.glob(mark)) for mark in marks)
+
+
+def _under_one_name(values: Mapping[str, Any], sections: Sequence[str]) -> dict[str, Any]:
+    """A user's method answers to several groups' names, and a later layer must win under any of them."""
+    renamed = dict(values)
+    for section in reversed(sections[:-1]):
+        for key in [key for key in values if key.startswith(f"{section}.")]:
+            own, value = sections[-1] + key.removeprefix(section), renamed.pop(key)
+            # A shipped method's group may be there for that method, so it gives way without a word.
+            if renamed.setdefault(own, value) != value and section not in method_files():
+                raise InputError(f"{key} and {own} are one setting. Give it once.")
+    return renamed
 
 
 def _in_turn(layers: Sequence[_Layer]) -> dict[str, Any]:

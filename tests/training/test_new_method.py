@@ -13,6 +13,7 @@ from tests.support import REPOSITORY, environment, flags, launcher, metrics_of
 from tests.warm import run_ranks
 from trainer.cli import main
 from trainer.config import Section
+from trainer.methods import method_class, source_digest
 from trainer.methods.baselines.dann import Dann
 from trainer.recipes import RUN_HEADER, load_config
 from trainer.studies.plan import plan, read_study
@@ -85,6 +86,34 @@ def test_the_docs_example_trains_resumes_and_is_never_imported_unasked(task, ide
     assert len({*folders, next(plan(read_study(ideas / "s.yaml"), ideas, ideas, None)).folder}) == 3
 
 
+@pytest.mark.parametrize("line", ["from ideas.helper import loss", "from . import helper", "import ideas_beside"])
+def test_an_edit_to_an_imported_module_counts_and_one_to_another_does_not(ideas, line):
+    files = {"ideas/helper.py": "import ideas_beside\ndef loss(): ...\n", "ideas_beside.py": "SCALE = 1\n"}
+    for name, text in (files | {"ideas/entropy.py": f"{line}\n{EXAMPLE}"}).items():
+        (ideas / name).write_text(text)
+    before = source_digest(METHOD)
+    (ideas / "ideas" / "variant.py").write_text(VARIANT + "DEFAULT = 1\n")
+    method_class("ideas.variant:CalmTeacher")
+    assert source_digest(METHOD) == before
+    (ideas / "ideas_beside.py").write_text("SCALE = 100\n")
+    assert source_digest(METHOD) != before
+
+
+def test_a_studys_shared_settings_may_hold_those_of_one_method(ideas):
+    text = f"methods: [dann, '{METHOD}']\ntasks: [mnist_usps_cpu]\nsettings: {{entropy.weight: 3}}"
+    (ideas / "s.yaml").write_text(text)
+    jobs = plan(read_study(ideas / "s.yaml"), ideas, ideas, None)
+    assert [job.config.options.get("weight") for job in jobs] == [None, 3]
+
+
+@pytest.mark.parametrize("written", ["unified", "variant", "calm_teacher"])
+@pytest.mark.parametrize("typed", ["unified", "variant", "calm_teacher"])
+def test_a_flag_overrides_the_recipe_under_any_of_the_groups_names(ideas, written, typed):
+    (ideas / "r.yaml").write_text(f"extends: demo\n{written}: {{threshold: 0.7}}")
+    words = ["--config=r.yaml", "--method=ideas.variant:CalmTeacher", f"--{typed}.threshold=0.6"]
+    assert load_config(words).options["threshold"] == 0.6
+
+
 def test_the_docs_concept_method_explains_itself(task, ideas):
     (ideas / "ideas" / "concepts.py").write_text(CONCEPT_EXAMPLE)
     data = {"source": task / "source", "concepts": task / "concepts.csv"}
@@ -113,6 +142,8 @@ def test_settings_are_ordinary_classes_and_a_variant_takes_its_parents_recipes(i
     [
         (f"{METHOD} --entropy.wieght 1", "Did you mean entropy.weight?"),
         (f"{METHOD} --entropy.weight -1", "entropy.weight: Input should be greater than or equal to 0"),
+        ("ideas.variant:CalmTeacher --variant.calm 1 --calm_teacher.calm 2", "are one setting"),
+        (f"{METHOD} --views.train.scale 0.5,1", "a list is written '[a, b]'"),
         ("ideas.entropy:Entrpy", "Did you mean Entropy?"),
         ("ideas.entropy:BlackBox", "not a subclass of trainer.methods.base.Method"),
         ("idaes.entropy:Entropy", "there is no module idaes.entropy"),

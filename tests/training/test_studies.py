@@ -67,6 +67,15 @@ def test_tables_hold_means_and_spreads_and_names_stay_text():
     assert "'=D_A|N<b>%,A to W,,2," in Path("s.csv").read_text()
 
 
+def test_small_values_keep_two_digits():
+    Path("s.yaml").write_text("methods: [dann]\ntasks: [mnist_usps_cpu]\nseeds: [0, 1]\ncolumns: {Gap: gap}")
+    for job, gap in zip(jobs_of("s.yaml"), (0.00002, 0.00004), strict=True):
+        job.folder.mkdir(parents=True)
+        (job.folder / "metrics.json").write_text(json.dumps({"gap": gap}))
+    assert main(["study", "s.yaml", "--out=."]) == 0
+    assert "0.000030 ± 0.000014" in Path("s.md").read_text() and ",4e-05," in Path("s.csv").read_text()
+
+
 def test_an_edited_study_shares_only_the_runs_that_are_the_same():
     Path("a.yaml").write_text(GRID)
     Path("b.yaml").write_text(GRID.replace("width: 8", "width: 9").replace("A to W", "renamed"))

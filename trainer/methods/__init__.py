@@ -2,11 +2,8 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
-import hashlib
 import importlib
-import inspect
 import re
 import shlex
 import sys
@@ -18,6 +15,7 @@ from pydantic import create_model
 
 from trainer.config import Section
 from trainer.errors import InputError, nearest
+from trainer.methods._source import digest_of_source
 
 if TYPE_CHECKING:
     from trainer.methods.base import Method
@@ -81,18 +79,7 @@ def settings_class(name: str) -> type[Section]:
 
 
 def source_digest(name: str) -> str | None:
-    """Of the files that define a user's method and its own base classes, so that an edit can be noticed."""
-    if not is_users_method(name):
-        return None
-    digest = hashlib.sha256()
-    for kind in method_class(name).__mro__:
-        if kind.__module__.partition(".")[0] not in ("trainer", "torch", "builtins"):
-            # A notebook has no file, and a script holds more than the method. Its functions still have their text.
-            functions = [getattr(value, "__func__", value) for value in vars(kind).values()]
-            for part in functions if kind.__module__ == "__main__" else [inspect.getmodule(kind)]:
-                with contextlib.suppress(OSError, TypeError):
-                    digest.update(inspect.getsource(part).encode())  # type: ignore[arg-type]
-    return digest.hexdigest()
+    return digest_of_source(method_class(name)) if is_users_method(name) else None
 
 
 def shipped_base(name: str) -> str | None:

@@ -14,7 +14,7 @@ from trainer.config import Config, NonNegativeInt, Section, section_name
 from trainer.errors import InputError, nearest
 from trainer.files import json_digest
 from trainer.flags import flag_value
-from trainer.methods import source_digest
+from trainer.methods import is_users_method, method_files, source_digest
 from trainer.recipe_text import RecipeReader
 from trainer.recipes import resolve
 
@@ -124,7 +124,7 @@ def plan(study: Study, file: Path, runs: Path, data_root: Path | None) -> Iterat
         for row, task in cells:
             for seed in (row.seeds or task.seeds or study.seeds)[turn : turn + 1]:
                 # The seed also picks the few-shot images, so that the spread includes the luck of that draw.
-                given = {"data.split_seed": seed} | shared | task.choices() | row.choices()
+                given = {"data.split_seed": seed} | _meant_for(row, shared | task.choices(), study) | row.choices()
                 if taken := given.keys() & {"seed", "run_dir"}:
                     raise InputError(f"{file}: the study sets each run's {min(taken)}. Use `seeds` and --runs.")
                 given |= {"seed": seed} | ({"data.root": str(data_root)} if data_root else {})
@@ -136,6 +136,14 @@ def plan(study: Study, file: Path, runs: Path, data_root: Path | None) -> Iterat
                     raise InputError(f"{file}, {' on '.join(filter(None, [row.name, task.name]))}: {error}") from None
                 config.run_dir = str(runs / _folder_name(config))
                 yield Job(row.name, task.name, seed, given | {"run_dir": config.run_dir}, config)
+
+
+def _meant_for(row: Entry, shared: dict[str, Any], study: Study) -> dict[str, Any]:
+    """Without the settings of other rows' own methods, which this row's run could not know."""
+    methods = {line.name: str((shared | line.choices()).get("method", "")) for line in study.lines}
+    groups = {section_name(method) for method in methods.values() if is_users_method(method)}
+    others = groups - {section_name(methods[row.name]), *method_files()}
+    return {key: value for key, value in shared.items() if key.partition(".")[0] not in others}
 
 
 def _folder_name(config: Config) -> str:

@@ -3,6 +3,7 @@
 import csv
 import io
 import logging
+import math
 import re
 import statistics
 from collections import defaultdict
@@ -40,7 +41,7 @@ class Results:
         for job, metrics in self.finished:
             names = map(as_text, (job.row, job.task, str(job.given.get("config", ""))))
             values = (self._value(metrics, title) for title in self.study.columns)
-            table.writerow([*names, job.seed, *(v and round(v, 4) for v in values), as_text(job.folder.name)])
+            table.writerow([*names, job.seed, *(v and float(f"{v:.6g}") for v in values), as_text(job.folder.name)])
         return text.getvalue()
 
     def markdown(self) -> str:
@@ -125,7 +126,9 @@ def _unit(title: str) -> tuple[int, int]:
 def _cell(values: Iterable[float], title: str) -> str:
     if not (values := list(values)):
         return "-"
-    digits = _unit(title)[1]
+    (factor, digits), size = _unit(title), max(map(abs, values))
+    if factor == 1 and 0 < size < 0.1:  # two significant digits
+        digits = 1 - math.floor(math.log10(size))
     spread = f" ± {statistics.stdev(values):.{digits}f}" if len(values) > 1 else ""
     return f"{statistics.mean(values):.{digits}f}{spread}"
 
