@@ -87,6 +87,19 @@ def test_it_learns_without_concept_labels(adapt, tmp_path, more):
     assert adapt(tmp_path, *more)["target"]["accuracy"] > WELL_OVER_CHANCE
 
 
+def test_under_the_probe_the_head_answers_new_images_more_as_a_probe_does(adapt, task, tmp_path):
+    agreement, sets = {}, [open_images(task / name) for name in ("source", "test")]
+    for weight in (0, 3):
+        adapt(tmp_path / str(weight), "--adapt.strategy=probe", f"--adapt.lambda_probe={weight}")
+        predictor = trainer.load(tmp_path / str(weight), "cpu")
+        table = FeatureTable(predictor.model.first_backbone(), predictor.view, sets, FeaturePass(predictor.device))
+        source, new = (F.normalize(table.of(images), dim=1) for images in sets)
+        probe = LogisticRegression(C=10 / float(source.var(0).sum()), max_iter=1000).fit(source, sets[0].labels)
+        answers = predictor.model(table.of(sets[1])).logits.detach().softmax(1).numpy()
+        agreement[weight] = np.minimum(answers, probe.predict_proba(new)).sum(1).mean()
+    assert agreement[3] > agreement[0] + 0.05
+
+
 def test_a_missing_argument_is_explained(capsys):
     assert main(["adapt", "labelled"]) == main(["adapt", "--steps", "3"]) == 2
     assert "conceptshift adapt SOURCE TARGET" in capsys.readouterr().err

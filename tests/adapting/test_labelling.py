@@ -10,6 +10,7 @@ from sklearn.metrics import cohen_kappa_score
 from sklearn.neighbors import kneighbors_graph
 
 from benchmarks.adapt_scale import made_up
+from trainer.models.whitening import Whitening
 from trainer.objectives import neighbours, target_labels
 from trainer.objectives.kinds import find_kinds
 from trainer.objectives.labelling import Labeller, Source, Tuning, evened, fit_probe, whitener
@@ -145,6 +146,20 @@ def test_blocks_label_a_large_target_and_its_order_changes_nothing(monkeypatch):
     found, order = kinds(target), np.random.default_rng(0).permutation(1100)
     assert (found.numpy() == target.labels).mean() > 0.98
     assert torch.equal(kinds(target.subset(order)), found[order])
+
+
+def test_the_probe_on_whitened_features_is_scikit_learns_on_standardised_ones():
+    source = made_up(0, 240, CLASSES)
+    torch.manual_seed(0)
+    rows = torch.randn(CLASSES, WIDTH)[source.labels] + 2 * torch.randn(240, WIDTH) + 3
+    found, whitening = target_labels.label_target({"source": source}, lambda _: rows), Whitening(WIDTH)
+    whitening.load_state_dict({"centre": found.centre + 0.1, "matrix": found.matrix})
+    weight, bias = whitening.after(*found.probe)
+    unit, new = (torch.nn.functional.normalize(part, dim=1) for part in (rows, rows + 3 * torch.randn_like(rows)))
+    known, unseen = ((part - unit.mean(0)) / unit.var(0, correction=0).sum().sqrt() for part in (unit, new))
+    peer = LogisticRegression(C=Tuning.probe_c, tol=1e-8, max_iter=1000).fit(known.double(), source.labels)
+    ours = (whitening(new) @ weight + bias).softmax(1)[:, found.classes.argsort()]
+    np.testing.assert_allclose(ours, peer.predict_proba(unseen.double()), atol=5e-3)
 
 
 def test_kinds_split_a_class_by_its_concepts_unless_they_describe_single_images():

@@ -34,6 +34,8 @@ UNIFIED |= {"unified.discriminator_width": 16, "views.strong.erase": 0.5, "eval_
 # Without target labels, adapting follows the teacher's mean confidence over all ranks.
 UNLABELLED = UNIFIED | {"data.shots": 0, "unified.start": 0, "unified.sureness": 0.41, "unified.threshold": 0}
 UNLABELLED |= {"unified.wait": 0}
+ADAPT = {"method": "adapt", "optim.lr": 0.003, "precision": "fp32"}
+ADAPT |= {"adapt.lambda_contrast": 0.1, "adapt.strategy": "probe"}  # with these it has every loss
 MATCH_ONE_PROCESS = {
     "concept_uda": SGD | {"concept_uda.lambda_d": 2, "concept_uda.randint": 0.3},
     "rce": SGD | RCE | {"optim.lr": 0.003, "select": "validation", "eval_every": 2},
@@ -45,7 +47,7 @@ MATCH_ONE_PROCESS = {
     | {"network.frozen_layers": 1, "network.activation_checkpointing": True, "optim.lr": 0.003},
     "unified": UNIFIED,
     "unlabelled": UNLABELLED,
-    "adapt": SGD | RCE | {"method": "adapt", "optim.lr": 0.003, "precision": "fp32", "adapt.lambda_contrast": 0.1},
+    "adapt": SGD | RCE | ADAPT,
     "uncapped": SGD
     | {
         "concept_uda.alignment": "uncapped",

@@ -42,12 +42,15 @@ class Adapt(Method):
     auto_image_size = 224
     static_step = True
     uses_stored_features = True
-    keeps_whitening = False
+    keeps_whitening = follows_probe = False
     model: ConceptEmbeddingModel
     settings: Settings
     masks: Tensor
     kinds: Tensor
     weights: Tensor
+    probe_weight: Tensor
+    probe_bias: Tensor
+    kinds_of_classes: Tensor
     kind_classes: Tensor
     kind_concepts: Tensor
 
@@ -84,7 +87,8 @@ class Adapt(Method):
             whitening.centre.copy_(found.centre)
             whitening.matrix.copy_(found.matrix)
         # Where the target is the source's own domain, fitting the labelled images counts for more than reach.
-        rate = self.settings.dropout / (2 if found.evidence.get("distance", math.inf) < Tuning.least_distance else 1)
+        has_moved = found.evidence.get("distance", math.inf) >= Tuning.least_distance
+        rate = self.settings.dropout / (1 if has_moved else 2)
         self.register_buffer("masks", ((self._draws >= rate) / (1 - rate)).to(device), persistent=False)
         discovered = len(self.model.concept_names) - self.spec.concepts
         self.register_buffer("kinds", found.kinds.to(device))
@@ -93,6 +97,11 @@ class Adapt(Method):
         self.register_buffer("kind_concepts", F.pad(found.concepts.float(), (0, discovered), value=-1).to(device))
         if "target" not in images:
             return {}
+        self.follows_probe = found.strategy == "probe" and has_moved and self.settings.lambda_probe > 0
+        weight, bias = whitening.after(*found.probe)
+        membership = F.one_hot(found.classes, self.spec.classes).float()
+        for name, value in (("probe_weight", weight), ("probe_bias", bias), ("kinds_of_classes", membership)):
+            self.register_buffer(name, value.to(device), persistent=False)
         _log.info("The target is labelled %s.", _SAID[found.strategy])
         return {"adaptation": {"strategy": found.strategy, **found.evidence}}
 
@@ -118,8 +127,11 @@ class Adapt(Method):
             again = model.mix(model.embeddings(features * self.masks[masks[:, 1]]))[0]
             first, second = (rows.unflatten(0, (len(batches), -1)) for rows in (embedding, again))
             terms["contrast"] = contrastive_loss(first, second, settings.temperature)
+        if self.follows_probe:
+            hidden = (features * self.masks[masks[:, 1]]).chunk(len(batches))
+            terms["probe"] = self._probe_loss(hidden[list(batches).index("target")])
         scales = {"concept": settings.lambda_c, "swap": settings.lambda_swap, "leak": settings.lambda_leak}
-        scales["contrast"] = settings.lambda_contrast
+        scales |= {"contrast": settings.lambda_contrast, "probe": settings.lambda_probe}
         sources = len(batches["source"])
         return Losses(terms, scales, {"source_accuracy": accuracy(logits[:sources], labels[:sources])})
 
@@ -136,6 +148,12 @@ class Adapt(Method):
         smoothing = self.settings.smoothing
         losses = F.cross_entropy(at_least_float32(logits), labels, reduction="none", label_smoothing=smoothing)
         return (losses * weights).mean()
+
+    def _probe_loss(self, features: Tensor) -> Tensor:
+        """A few labels do not settle the head's answers for the rest of the domain. Dropout reaches around them."""
+        taught = torch.addmm(self.probe_bias, features, self.probe_weight).softmax(1) @ self.kinds_of_classes
+        logits = self.model.head(self.model.mix(self.model.embeddings(features))[0])
+        return F.cross_entropy(at_least_float32(logits), at_least_float32(taught))
 
     def _swap_losses(
         self, code: Tensor, concepts: Tensor, logits: Tensor, truth: Tensor, labels: Tensor, weights: Tensor

@@ -18,3 +18,8 @@ class Whitening(nn.Module):
 
     def forward(self, features: Tensor) -> Tensor:
         return (F.normalize(features.to(self.centre.dtype), dim=1) - self.centre) @ self.matrix
+
+    def after(self, weight: Tensor, bias: Tensor) -> tuple[Tensor, Tensor]:
+        """The weight [D, N] and bias that give from whitened rows what these give from rows of length 1."""
+        centre, matrix = self.centre.cpu().double(), self.matrix.cpu().double()
+        return torch.linalg.solve(matrix, weight.double()).float(), bias + (centre @ weight.double()).float()

@@ -33,6 +33,8 @@ class TargetLabels(NamedTuple):
     centre: Tensor
     matrix: Tensor
     """Whitens unit-length features by how they vary within a kind, over both domains."""
+    probe: tuple[Tensor, Tensor]
+    """The weight [D, kinds] and bias of a linear probe on unit-length features."""
     strategy: str
     evidence: dict[str, Any]
 
@@ -84,8 +86,9 @@ def label_target(
     matrix = whitener(residuals.T @ residuals, tuning.shrinkage)
     matrix /= (rows @ matrix).var(0).mean().sqrt().clamp(min=1e-6) * spread
     middle = centre + rows.mean(0) * spread
+    probe = (fitted.weight / spread).cpu(), fitted.logits(-centre[None] / spread)[0].cpu()
     kind_labels = torch.from_numpy(classes), torch.from_numpy(concepts)
-    return TargetLabels(found, weights, *kind_labels, middle.cpu(), matrix.cpu(), strategy, evidence)
+    return TargetLabels(found, weights, *kind_labels, middle.cpu(), matrix.cpu(), probe, strategy, evidence)
 
 
 def _some_of_each(kinds: np.ndarray) -> np.ndarray:

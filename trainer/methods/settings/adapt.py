@@ -18,6 +18,8 @@ class Settings(Section):
     """Weight of the swap loss, which makes the class follow from the concepts."""
     lambda_leak: NonNegativeFloat = 1.0
     """Weight of the leak loss: two images that are given the same concepts get the same logits."""
+    lambda_probe: NonNegativeFloat = 3.0
+    """Weight of the linear probe's answers around the target's images, where the strategy is the probe."""
     lambda_contrast: NonNegativeFloat = 0.0
     """Weight of NT-Xent between two passes of an image with different dropout."""
     temperature: PositiveFloat = 0.5
