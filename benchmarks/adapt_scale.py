@@ -50,9 +50,9 @@ def made_up(first: int, count: int, classes: int = CLASSES) -> ImageSet:
     return ImageSet(packs, np.arange(count), np.arange(count) % classes, np.empty((count, 0), np.int8), names, (), ())
 
 
-def settings(folder: Path, source: ImageSet) -> Config:
+def settings(folder: Path, source: ImageSet, strategy: str = "auto") -> Config:
     flags = ["--config=adapt", "--data.source=none", f"--backbone={folder / 'backbone'}", "--precision=fp32"]
-    return resolve_auto(load_config(flags), source)
+    return resolve_auto(load_config([*flags, f"--adapt.strategy={strategy}"]), source)
 
 
 def fill_store(folder: Path, count: int) -> None:
@@ -70,10 +70,10 @@ def fill_store(folder: Path, count: int) -> None:
             )
 
 
-def measure(folder: Path, count: int) -> dict[str, Any]:
+def measure(folder: Path, count: int, strategy: str) -> dict[str, Any]:
     began, target = time.perf_counter(), made_up(SOURCE, count)
     splits = Splits(made_up(0, SOURCE), target.without_labels())
-    config = settings(folder, splits.source)
+    config = settings(folder, splits.source, strategy)
     launch, method = Launch.read(config), build_method(config, splits)
     feed = Feed(config, splits, method.streams(), launch)
     stepper, facts = prepare_stepper(config, launch, launch.start(config), method, feed, None)
@@ -97,8 +97,10 @@ def main() -> None:
         os.environ |= {"CONCEPTSHIFT_DATA_CACHE": f"{name}/cache", "ACCELERATE_USE_CPU": "true"}
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), max_tasks_per_child=1) as pool:
             pool.submit(fill_store, Path(name), max(arguments.sizes)).result()
-            rows = [pool.submit(measure, Path(name), count).result() for count in arguments.sizes]
-    rows = [row | {"times_the_first": row["seconds"] / rows[0]["seconds"]} for row in rows]
+            rows = []
+            for strategy in ("auto", "all_classes"):  # the second builds a neighbour graph, and costs most
+                own = [pool.submit(measure, Path(name), count, strategy).result() for count in arguments.sizes]
+                rows += [row | {"times_the_first": row["seconds"] / own[0]["seconds"]} for row in own]
     write_csv(file := arguments.out / "adapt_scale.csv", rows)
     print(file.read_text())
 

@@ -151,7 +151,7 @@ def test_blocks_label_a_large_target_and_its_order_changes_nothing(monkeypatch):
 def test_the_probe_on_whitened_features_is_scikit_learns_on_standardised_ones():
     source = made_up(0, 240, CLASSES)
     torch.manual_seed(0)
-    rows = torch.randn(CLASSES, WIDTH)[source.labels] + 2 * torch.randn(240, WIDTH) + 3
+    rows = torch.randn(CLASSES, WIDTH)[source.labels.tolist()] + 2 * torch.randn(240, WIDTH) + 3
     found, whitening = target_labels.label_target({"source": source}, lambda _: rows), Whitening(WIDTH)
     whitening.load_state_dict({"centre": found.centre + 0.1, "matrix": found.matrix})
     weight, bias = whitening.after(*found.probe)
