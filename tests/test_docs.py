@@ -54,7 +54,11 @@ def test_training_commands_name_real_files_and_settings(page):
         assert load_config(words[words.index("train" if "train" in words else "trainer/main.py") + 1 :]).data.target
 
 
-def test_the_example_recipe_and_study_are_valid(tmp_path):
+def test_the_example_recipe_and_study_are_valid(tmp_path, monkeypatch):
+    # The study names the method that the architecture guide writes.
+    method = next(code for language, code in blocks("docs/architecture.md") if language == "python")
+    (tmp_path / "entropy.py").write_text(method)
+    monkeypatch.syspath_prepend(tmp_path)
     recipe, study = tmp_path / "recipe.yaml", tmp_path / "study.yaml"
     texts = (code for language, code in blocks("docs/training.md") if language == "yaml")
     for file, text in zip((recipe, study), texts, strict=True):
