@@ -53,6 +53,8 @@ class Data(Section):
     """Labelled images of the new domain, to report scores. They never train, stop or select."""
     concepts: str | None = None
     """A table of concepts by class or by image."""
+    concept_words: str | None = None
+    """A text file with one concept phrase a line, such as "has wheels". `text_model` labels the images with them."""
     image_column: str | None = None
     """The column of image paths, in every table that has it. A list's fields go by number."""
     label_column: str | list[str] | None = None
@@ -193,6 +195,8 @@ class Config(Section):
     """What to train: a method that is listed below, or your own as package.module:Class."""
     backbone: str = "auto"
     """small, compact, lenet, a timm or a transformers name; auto is built in up to 32 pixels and resnet18 above."""
+    text_model: str = "google/siglip-base-patch16-224"
+    """The SigLIP or CLIP, by name or folder, that reads concept phrases and class names."""
     init: str | None = None
     """A finished run whose model is the starting point, as far as its parts fit."""
     steps: PositiveInt = 2000

@@ -9,7 +9,7 @@ import hashlib
 import json
 import logging
 import secrets
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 import torch
@@ -20,8 +20,11 @@ from torch import Tensor
 from data_shards import ImageSet, View
 from data_shards.storage import cache_folder, checksum, unwritable, written_atomically
 from trainer.models.backbones import Backbone
+from trainer.models.text_encoder import TextEncoder
+from trainer.progress import progress
 
 FORMAT, VERSION = "conceptshift-features", 1
+_TEXTS_IN_A_CHUNK = 32
 _log = logging.getLogger(__name__)
 
 
@@ -32,9 +35,9 @@ def image_keys(images: ImageSet) -> np.ndarray:
 
 
 class FeatureStore:
-    def __init__(self, backbone: Backbone, view: View) -> None:
-        self.width = backbone.width
-        self.folder = cache_folder() / "features" / f"v{VERSION}-{_fingerprint(backbone, view)}"
+    def __init__(self, network: Backbone | TextEncoder, view: View | None = None) -> None:
+        self.width = network.width
+        self.folder = cache_folder() / "features" / f"v{VERSION}-{_fingerprint(network, view)}"
 
     def read(self, keys: np.ndarray, only_float32: bool = False) -> tuple[Tensor, np.ndarray]:
         """float32 [N, width] for these sorted, distinct keys, and which rows were found."""
@@ -82,9 +85,29 @@ class FeatureStore:
             raise unwritable(self.folder, error) from None
 
 
-def _fingerprint(backbone: Backbone, view: View) -> str:
-    digest = hashlib.sha256(json.dumps([dataclasses.asdict(view), backbone.description()], sort_keys=True).encode())
-    for name, tensor in backbone.state_dict().items():
+def embed_texts(encoder: TextEncoder, texts: Sequence[str]) -> Tensor:
+    """[N, E] of length 1, on the host. They are stored too, since a text costs a third of an image."""
+    distinct = sorted(set(texts), key=_text_key)
+    keys, store = np.array(list(map(_text_key, distinct)), np.int64), FeatureStore(encoder)
+    values, found = store.read(keys)
+    missing = np.flatnonzero(~found)
+    with progress("reading phrases", len(missing)) as advance:
+        for start in range(0, len(missing), _TEXTS_IN_A_CHUNK):
+            rows = missing[start : start + _TEXTS_IN_A_CHUNK]
+            values[rows] = encoder([distinct[row] for row in rows]).cpu()
+            store.add(keys[rows], values[rows], "fp32")
+            advance(len(rows))
+    return values[np.searchsorted(keys, list(map(_text_key, texts)))]
+
+
+def _text_key(text: str) -> int:
+    return int.from_bytes(hashlib.sha256(text.encode(errors="backslashreplace")).digest()[:8], signed=True)
+
+
+def _fingerprint(network: Backbone | TextEncoder, view: View | None) -> str:
+    described = [view and dataclasses.asdict(view), network.description()]
+    digest = hashlib.sha256(json.dumps(described, sort_keys=True).encode())
+    for name, tensor in network.state_dict().items():
         if not name.startswith("whitening."):
             digest.update(f"{name} {tensor.dtype} {list(tensor.shape)}".encode())
             digest.update(tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy())

@@ -36,7 +36,7 @@ class Transformers(Backbone):
                 config = transformers.AutoConfig.from_pretrained(spec.backbone, trust_remote_code=False)
                 net = transformers.AutoModel.from_config(config, trust_remote_code=False)
         except (OSError, ValueError) as error:
-            raise unavailable(spec, error, _how_to_get(spec.backbone)) from error
+            raise unavailable(spec, error, how_to_get(spec.backbone)) from error
         net = getattr(net, "vision_model", net)
         self.arguments = inspect.signature(net.forward).parameters.keys() - {"kwargs"}
         required = [p.name for p in inspect.signature(net.forward).parameters.values() if p.default is p.empty]
@@ -130,11 +130,11 @@ def _naming_no_code(settings: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-def _how_to_get(name: str) -> str:
+def how_to_get(name: str, setting: str = "backbone") -> str:
     if Path(name).is_dir():
         return "The folder needs config.json and model.safetensors."
     folder = name.rpartition("/")[2]
     return (
         f"Check the name and the connection. Without a network, run `hf download {name} --local-dir {folder}` "
-        f"on a machine that has one, copy the folder {folder} here, and add --backbone {folder}."
+        f"on a machine that has one, copy the folder {folder} here, and add --{setting} {folder}."
     )
