@@ -24,7 +24,7 @@ from trainer.features.table import FeaturePass, FeatureTable
 from trainer.models.classifier import Classifier, Prediction
 from trainer.splits import settle_overlap, warn_of_foreign_concepts
 from trainer.storage.model import Description
-from trainer.storage.names import read_names, write_names
+from trainer.storage.names import Suggestion, read_names, read_suggestions, write_names
 from trainer.storage.opening import open_model
 from trainer.storage.run_folder import read_metrics
 
@@ -89,6 +89,12 @@ class StoredModel:
     def concept_names(self) -> tuple[str, ...]:
         """With the names that the user has given."""
         return tuple(self.description.given_names.get(name, name) for name in self.model.concept_names)
+
+    @property
+    def suggested_names(self) -> dict[str, Suggestion]:
+        """The stored offers, for the discovered concepts that the user has not named."""
+        offers = read_suggestions(self.folder, self.description.weights_sha256)
+        return {name: offers[name] for name in self.concept_names if name in offers}
 
     @torch.no_grad()
     def predict(self, images: Picture | Iterable[Picture]) -> list[Answer]:

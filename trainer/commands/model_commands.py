@@ -60,7 +60,18 @@ def add_model_commands(commands: Any) -> None:
     diagnose.add_argument("target", help=_DATA)
     diagnose.add_argument("--concepts", type=Path, help="a table of the source's concepts")
 
-    for command in (evaluate, explain, prototypes, diagnose):
+    locate = add("locate", _locate, "draw where in an image the concepts that decided its class are")
+    locate.add_argument("image", type=Path)
+    locate.add_argument("--out", type=Path, required=True, help="the PNG file to write")
+    locate.add_argument("--concept", action="append", default=[], help="show this one instead; may be repeated")
+
+    suggest = add("suggest", _suggest, "pick the images most worth labelling, as a CSV file to fill in")
+    suggest.add_argument("images", help=f"images of the new domain: {_DATA}")
+    suggest.add_argument("--count", type=int, default=50, help="how many to pick (default: 50)")
+    suggest.add_argument("--out", type=Path, required=True, help="the CSV file to write")
+    suggest.add_argument("--doubtful", type=Path, metavar="FILE", help="write all doubtful source labels to this CSV")
+
+    for command in (evaluate, explain, prototypes, diagnose, suggest):
         command.add_argument("--root", type=Path, default=Path("data"), help="where named sets lie (default: data)")
         add_layout_options(command)
 
@@ -154,6 +165,21 @@ def _diagnose(arguments: argparse.Namespace) -> None:
     source = _open(arguments, arguments.source, arguments.concepts)
     diagnosis = model.diagnose(source, _open(arguments, arguments.target))
     _show({name: value for name, value in vars(diagnosis).items() if name not in ("source", "target")})
+
+
+def _locate(arguments: argparse.Namespace) -> None:
+    _load(arguments).locate(arguments.image, arguments.out, arguments.concept)
+    _say_written(arguments.out)
+
+
+def _suggest(arguments: argparse.Namespace) -> None:
+    from trainer.explain.suggesting import write_suggestions
+
+    if arguments.count < 1:
+        raise InputError("--count must be at least 1.")
+    data_shards.check_spec(arguments.images, arguments.root)
+    model = _load(arguments)
+    write_suggestions(model, _open(arguments, arguments.images), arguments.count, arguments.out, arguments.doubtful)
 
 
 def _name(arguments: argparse.Namespace) -> None:

@@ -2,9 +2,11 @@
 
 import copy
 import os
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+import numpy as np
 import torch
 
 from data_shards import ImageSet
@@ -30,6 +32,17 @@ class Predictor(StoredModel):
         from trainer.explain.report import write_report
 
         write_report(self, Path(out), data)
+
+    def locate(
+        self, image: Picture, out: str | os.PathLike[str] | None = None, concepts: Sequence[str] = ()
+    ) -> dict[str, np.ndarray]:
+        """Where these concepts are, by default the deciding ones: a map over the model's view of the image for each.
+
+        `out` is a PNG file to draw them in.
+        """
+        from trainer.explain.locating import locate
+
+        return locate(self, image, None if out is None else Path(out), concepts)
 
     def export(self, out: str | os.PathLike[str]) -> None:
         """Write FILE.onnx or FILE.pt2."""

@@ -50,6 +50,8 @@ class Description(BaseModel):
     """Whether scores leave those out. Published lists score them."""
     stored_features: bool = False
     """Whether the backbone was frozen, and its features read from the store."""
+    word_concepts: list[str] = []
+    """The labelled concepts that a text model labelled, wholly or where the table left them unknown."""
     given_names: dict[str, str] = {}
     """The user's names for discovered concepts, by the model's own names. Those in names.json take precedence."""
 

@@ -1,5 +1,6 @@
 """The names that a user gives to discovered concepts. They have a file of their own, which training never writes."""
 
+import contextlib
 import json
 from pathlib import Path
 from typing import Literal
@@ -9,7 +10,7 @@ from pydantic import BaseModel
 from trainer.errors import InputError
 from trainer.files import write_json
 
-NAMES = "names.json"
+NAMES, SUGGESTIONS = "names.json", "suggestions.json"
 FORMAT_VERSION = 1
 
 
@@ -18,6 +19,33 @@ class _Names(BaseModel):
     version: int = FORMAT_VERSION
     names: dict[str, str]
     """By the model's own names."""
+
+
+class Suggestion(BaseModel):
+    name: str
+    fit: float
+    """The AUC with which the phrase finds the concept's images: 0.5 by chance, and 1 always."""
+
+
+class _Suggestions(BaseModel):
+    format: Literal["conceptshift-suggestions"] = "conceptshift-suggestions"
+    version: Literal[1] = 1
+    weights_sha256: str | None
+    suggestions: dict[str, Suggestion]
+
+
+def read_suggestions(model_folder: Path, weights_sha256: str | None) -> dict[str, Suggestion]:
+    """None unless they were made for these weights. They can always be made again, so damage is no error."""
+    with contextlib.suppress(FileNotFoundError, ValueError):
+        stored = _Suggestions.model_validate_json((model_folder / SUGGESTIONS).read_bytes())
+        if stored.weights_sha256 == weights_sha256:
+            return stored.suggestions
+    return {}
+
+
+def write_suggestions(model_folder: Path, weights_sha256: str | None, suggestions: dict[str, Suggestion]) -> None:
+    stored = _Suggestions(weights_sha256=weights_sha256, suggestions=suggestions)
+    write_json(model_folder / SUGGESTIONS, stored.model_dump())
 
 
 def read_names(model_folder: Path) -> dict[str, str]:

@@ -8,6 +8,8 @@ from trainer.config import NonNegativeFloat, NonNegativeInt, PositiveFloat, Posi
 class Settings(Section):
     strategy: Literal["auto", "probe", "centres", "even_centres", "neighbours", "clusters", "all_classes"] = "auto"
     """How boldly the target is labelled; auto takes the boldest way that the target's neighbour graph supports."""
+    class_names: Literal["auto", "always", "never"] = "auto"
+    """Let `text_model` read the class names as a second teacher; auto does if that works on the labelled images."""
     discovered: NonNegativeInt | None = None
     """Concepts to discover beside the labelled ones; by default as many as it takes to tell the classes apart."""
     embedding_size: PositiveInt = 16
