@@ -64,6 +64,33 @@ def train_on_the_gpu_if_marked(request, monkeypatch):
 
 
 @pytest.fixture(scope="session")
+def siglip(tmp_path_factory):
+    """The folder of a tiny SigLIP with random weights, for 32 pixels, and a tokeniser that spells."""
+    import string
+
+    import sentencepiece
+    import transformers
+
+    folder = tmp_path_factory.mktemp("siglip")
+    with (folder / "spiece.model").open("wb") as file:
+        letters = iter([" ".join(string.ascii_lowercase + string.digits)])
+        ids = {"pad_id": 0, "eos_id": 1, "unk_id": 2, "bos_id": -1}
+        sentencepiece.SentencePieceTrainer.train(
+            sentence_iterator=letters, model_writer=file, model_type="char", vocab_size=40, minloglevel=2, **ids
+        )
+    tokeniser = transformers.SiglipTokenizer(str(folder / "spiece.model"))
+    tokeniser.save_pretrained(folder)
+    sizes = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 1, "num_attention_heads": 2}
+    text = sizes | {"vocab_size": len(tokeniser), "bos_token_id": None, "eos_token_id": 1}
+    torch.manual_seed(0)
+    config = transformers.SiglipConfig(text_config=text, vision_config=sizes | {"image_size": 32, "patch_size": 8})
+    model = transformers.SiglipModel(config)
+    torch.nn.init.constant_(model.logit_scale, 4.0)
+    model.save_pretrained(folder)
+    return folder
+
+
+@pytest.fixture(scope="session")
 def dinov2(tmp_path_factory):
     """The folder of a tiny DINOv2 with random weights."""
     import transformers

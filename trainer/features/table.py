@@ -45,6 +45,8 @@ class FeaturePass:
     workers: int | None = None
     across_ranks: bool = False
     """All ranks take part. Only the first reads and writes the store, so the nodes need not share a disk."""
+    title: str = "backbone"
+    """What to call the network in a message."""
 
 
 class FeatureTable:
@@ -97,7 +99,7 @@ class FeatureTable:
 
     def _compute(self, images: ImageSet) -> None:
         if self._store:
-            _log.info("%s of %s images go through the backbone, once.", f"{len(images):,}", f"{len(self):,}")
+            _log.info("%s of %s images go through the %s, once.", f"{len(images):,}", f"{len(self):,}", self._how.title)
         keys, rows, began = image_keys(images), self.rows_of(images), time.perf_counter()
         was_training = self._backbone.training
         with contextlib.closing(self._chunks(images, self._backbone.eval())) as chunks:
