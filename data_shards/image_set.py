@@ -47,6 +47,12 @@ class ImageSet:
         return ImageSet((pack,), np.arange(len(pack)), columns["label"], columns["concepts"], *names)
 
     @staticmethod
+    def empty(class_names: Sequence[str], concept_names: Sequence[str], concept_groups: Sequence[str]) -> "ImageSet":
+        """Names without images."""
+        rows, concepts = np.empty(0, np.int64), np.empty((0, len(concept_names)), np.int8)
+        return ImageSet((), rows, rows, concepts, tuple(class_names), tuple(concept_names), tuple(concept_groups))
+
+    @staticmethod
     def joined(sets: Sequence["ImageSet"]) -> "ImageSet":
         """Several domains as one set, with classes and concepts joined by name."""
         if len(sets) == 1:
@@ -163,6 +169,8 @@ class ImageSet:
         return ImageSet(self.packs, self.pack_rows, labels, concepts, tuple(class_names), tuple(concept_names), groups)
 
     def _column(self, name: str) -> np.ndarray:
+        if not self.packs:
+            return np.empty(0, np.uint64) if name == "content_id" else np.empty((0, 2), np.int32)
         values = np.concatenate([pack.columns[name] for pack in self.packs])[self.pack_rows]
         values.flags.writeable = False
         return values

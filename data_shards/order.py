@@ -4,7 +4,7 @@ from functools import lru_cache
 
 import numpy as np
 
-from data_shards.randomness import permutation
+from data_shards.randomness import Draws, permutation
 
 BLOCK = 256
 WINDOW_BLOCKS = 64
@@ -25,6 +25,19 @@ def rows_at(positions: np.ndarray, count: int, seed: int, stream: str) -> np.nda
         chosen = passes == number
         rows[chosen] = order_of(count, seed, stream, number)[offsets[chosen]]
     return rows
+
+
+class BalancedOrder:
+    """Draws a class and then one of its images, so that every class comes equally often. It has no passes."""
+
+    def __init__(self, labels: np.ndarray) -> None:
+        self._by_class = np.argsort(labels, kind="stable")
+        _, self._starts, self._counts = np.unique(labels[self._by_class], return_index=True, return_counts=True)
+
+    def rows_at(self, positions: np.ndarray, seed: int, stream: str) -> np.ndarray:
+        of_class, of_image = Draws((seed, stream), positions).uniform("balanced", 2).T
+        classes = (of_class * len(self._counts)).astype(np.int64)
+        return self._by_class[self._starts[classes] + (of_image * self._counts[classes]).astype(np.int64)]
 
 
 def _pass_order(count: int, seed: int, stream: str, number: int) -> np.ndarray:

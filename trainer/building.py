@@ -32,6 +32,7 @@ def build_method(config: Config, splits: Splits) -> Method:
         source.concept_names,
         source.concept_groups,
         config.network,
+        word_concepts=splits.word_concepts,
     )
     torch.manual_seed(config.seed)
     method = method_class(config.method)(spec, settings_class(config.method).model_validate(config.options))

@@ -151,7 +151,11 @@ def _validate(section: type[_S], values: Any, name: str, method: str | None) -> 
 def _check_together(config: Config) -> None:
     data = config.data
     if not data.source:
-        raise InputError("data.source is not set. Give the labelled images with --data.source.")
+        if not (config.init and data.target and config.method == "adapt"):
+            hint = " Only adapt goes on from --init without them, given --data.target." * bool(config.init)
+            raise InputError(f"data.source is not set. Give the labelled images with --data.source.{hint}")
+        if data.concept_words or data.source_validation or data.source_skew > 1:
+            raise InputError("data.concept_words, data.source_validation and data.source_skew need data.source.")
     if not data.target and (data.development or (data.shots and not data.labelled)):
         raise InputError("data.shots and data.development draw from data.target, which is not set.")
     if config.select == "validation" and not (data.validation or (data.shots and data.validation_shots)):

@@ -1,6 +1,7 @@
 """The `conceptshift` command. Each sub-command imports what it needs when it runs, so that help is quick."""
 
 import argparse
+import itertools
 import sys
 from collections.abc import Sequence
 
@@ -15,12 +16,19 @@ from trainer.files import NO_ROOM
 
 _ADAPT_HELP = """\
 usage: conceptshift adapt SOURCE TARGET [--key.sub VALUE ...]
+       conceptshift adapt TARGET --init RUN [--key.sub VALUE ...]
 
 Trains a concept model on a frozen foundation backbone, and adapts it to a new domain of photos.
 
   SOURCE                  labelled images: a folder for each class, or anything else that `pack` reads
   TARGET                  images of the new domain; they need no labels, and any that they have are not used
   --data.concepts TABLE   concept labels, by class or by image; without them the model discovers its own
+  --data.concept_words FILE
+                          concept phrases, one a line, such as "has wheels"; a text model labels the images with them
+  --adapt.class_names never
+                          do not try the class names on that model, which takes 0.8 GB and 4 times the time
+  --init RUN              go on from this finished adapt run; its source images are not needed
+  --data.balanced true    for a source with rare classes
   --data.labelled IMAGES  a few labelled images of the new domain
   --data.test IMAGES      labelled images of the new domain, only to report the accuracy
   --backbone NAME         the default is facebook/dinov2-small; facebook/dinov2-base is better, and 4 times slower
@@ -103,9 +111,21 @@ def _adapt(words: Sequence[str]) -> int:
     if {"-h", "--help"} & set(words):
         print(_ADAPT_HELP)
         return 0
-    if len(words) < 2 or any(word.startswith("--") for word in words[:2]):
-        raise InputError("adapt needs the labelled images and then the new ones: conceptshift adapt SOURCE TARGET.")
-    return _train(["--config=adapt", f"--data.source={words[0]}", f"--data.target={words[1]}", *words[2:]])
+    places: list[str] = []
+    flags: list[str] = []
+    for before, word in itertools.pairwise(["", *words]):
+        is_a_value = before.startswith("--") and "=" not in before
+        (flags if word.startswith("--") or is_a_value else places).append(word)
+    keys = {flag.partition("=")[0] for flag in flags}
+    wanted = [key for key in ("--data.source", "--data.target") if key not in keys or len(places) == 2]
+    if "--init" in keys and len(places) < len(wanted) and "--data.source" in wanted:
+        wanted.remove("--data.source")
+    if len(places) != len(wanted):
+        raise InputError(
+            "adapt needs the labelled images and then the new ones: conceptshift adapt SOURCE TARGET. "
+            "To go on from a finished run without them: conceptshift adapt TARGET --init RUN."
+        )
+    return _train(["--config=adapt", *map("=".join, zip(wanted, places, strict=True)), *flags])
 
 
 def _recipes(arguments: argparse.Namespace) -> None:

@@ -87,6 +87,10 @@ class Data(Section):
     """Hold this many target images out of training and score them in place of `data.test`; for tuning."""
     source_validation: Annotated[float, Field(ge=0, lt=1)] = 0.0
     """Share of the source held out for validation."""
+    balanced: bool = False
+    """Draw every class equally often from the labelled images, for a source with rare classes."""
+    source_skew: Annotated[float, Field(ge=1)] = 1.0
+    """For experiments: thin the source so that the first class is this many times the last."""
     skew: Annotated[float, Field(ge=1)] = 1.0
     """For experiments: thin the target and test sets so that the first class is this many times the last."""
     absent_classes: list[str] = Field(default_factory=list)

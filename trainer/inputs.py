@@ -14,6 +14,7 @@ from data_shards.sources.concept_table import read_concept_table
 from data_shards.sources.listing import Source
 from trainer.config import Data
 from trainer.errors import InputError
+from trainer.phrases import read_phrases
 
 _log = logging.getLogger(__name__)
 _SETTINGS = ("source", "target", "labelled", "validation", "test")
@@ -24,6 +25,12 @@ def check_paths(data: Data) -> None:
     for setting in _given(data):
         _resolve(data, setting, Layout.of(data))
     _concept_table(data)
+
+
+def concept_phrases(data: Data) -> dict[int, str]:
+    """By line number."""
+    file = _file(data, "concept_words")
+    return read_phrases(file, "data.concept_words") if file else {}
 
 
 class Inputs:
@@ -88,10 +95,14 @@ def _blaming(setting: str) -> Iterator[None]:
 
 
 def _concept_table(data: Data) -> Path | None:
-    if data.concepts is None:
+    return _file(data, "concepts")
+
+
+def _file(data: Data, setting: str) -> Path | None:
+    if getattr(data, setting) is None:
         return None
-    given = Path(data.concepts).expanduser()
+    given = Path(getattr(data, setting)).expanduser()
     for path in (Path(data.root).expanduser() / given, given):
         if path.is_file():
             return path
-    raise InputError(f"data.concepts: there is no file {given}. Check the path.")
+    raise InputError(f"data.{setting}: there is no file {given}. Check the path.")

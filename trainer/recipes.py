@@ -44,6 +44,8 @@ def resolve(settings: Mapping[str, Any]) -> Config:
     layers = [*recipes, (None, given)]
     sections = own_sections(str(_in_turn(layers).get("method", "")))
     values = _in_turn([(file, _under_one_name(values, sections)) for file, values in layers])
+    if values.get("init") and not values.get("data.source"):  # `init` is likely to lie in the usual place
+        name = f"{name}-{Path(str(values.get('data.target'))).name}"
     values.setdefault("run_dir", f"runs/{name or section_name(values['method'])}")
     config = build_config(values)
     _warn_of_other_methods(layers, config.method)
@@ -67,6 +69,8 @@ def _starting_recipe(recipe: Any, task: Any, given: Mapping[str, Any]) -> tuple[
         return file, f"{section_name(method)}/{task}"
     if "data.source" in given:
         return RECIPES / _own_data_recipe(shipped_base(method), "init" in given), section_name(method)
+    if "init" in given and method in ("", "adapt") and not str(given.get("data.target") or "demo:").startswith("demo:"):
+        return RECIPES / "adapt.yaml", "adapt"
     _check_demo_is_meant(given)
     return DEMO, f"demo_{section_name(method)}" if is_users_method(method) else "demo"
 

@@ -13,8 +13,9 @@ from data_shards.errors import some_of
 from data_shards.names import positions_of
 from trainer.config import Data
 from trainer.errors import InputError, nearest
-from trainer.inputs import Inputs
+from trainer.inputs import Inputs, concept_phrases
 from trainer.inputs import check_paths as check_paths
+from trainer.models.spec import ModelSpec
 
 _log = logging.getLogger(__name__)
 
@@ -30,6 +31,8 @@ class Splits:
     test: ImageSet | None = None
     test_is_development: bool = False
     drop_overlap: bool = False
+    word_concepts: tuple[str, ...] = ()
+    """A text model labels these once the run has begun. Here they have only what a table says."""
     protocol: dict[str, Any] = field(default_factory=dict)
     """Counts that a reader of the results needs."""
 
@@ -45,25 +48,18 @@ class Splits:
         return {name: images.fingerprint for name, images in self.sets().items() if name != "test"}
 
 
-def open_splits(data: Data, needs_concept_labels: bool) -> Splits:
+def open_splits(data: Data, needs_concept_labels: bool, model: ModelSpec | None = None) -> Splits:
+    """A `model` that exists already gives the word concepts, and the names if there is no source."""
     inputs = Inputs(data)
-    source = inputs.open("source")
-    if not len(source.class_names):
-        raise InputError(
-            f"data.source: {data.source} has no class labels. Give a folder per class, a list with labels or a table "
-            "with a 'label' column; data.label_column names another column, or several one-hot ones."
-        )
-    if len(source.class_names) < 2:
-        raise InputError(f"data.source: {data.source} has only one class. Give at least two.")
-    if needs_concept_labels and not (source.concepts >= 0).any():
-        raise InputError(
-            f"data.source: {data.source} has no concept labels, and this method learns from them. "
-            "Give a table with --data.concepts, name a table's columns with --data.concept_columns, "
-            "or use --method unified, which finds its own concepts."
-        )
-    extra = [name for name in data.extra_classes if name not in source.class_names]
-    source = source.aligned_to((*source.class_names, *extra), source.concept_names)
-    splits = Splits(_with_labels(source, "source"))
+    words = model.word_concepts if model else tuple(concept_phrases(data).values())
+    if model and not data.source:
+        source = ImageSet.empty(model.class_names, model.concept_names, model.concept_groups)
+        splits = Splits(source, word_concepts=words)
+    else:
+        source = _open_source(inputs, needs_concept_labels and not words, words)
+        splits = Splits(_with_labels(source, "source"), word_concepts=words)
+    if data.source_skew > 1:
+        splits.source = _skewed(splits.source, data, data.source_skew)
     if data.source_validation:
         held_out = max(1, round(data.source_validation * len(splits.source)))
         splits.source_validation, splits.source = _hold_out(splits.source, held_out, data, "source_validation")
@@ -89,6 +85,29 @@ def open_splits(data: Data, needs_concept_labels: bool) -> Splits:
     splits.protocol["fingerprints"] = {name: images.fingerprint for name, images in splits.sets().items()}
     splits.protocol["notes"] = sorted({note for images in splits.sets().values() for note in images.notes})
     return splits
+
+
+def _open_source(inputs: Inputs, needs_concept_labels: bool, words: Sequence[str]) -> ImageSet:
+    """With a column for each phrase. It is the table's if that has one of the name, and otherwise all unknown."""
+    data, source = inputs.data, inputs.open("source")
+    if not len(source.class_names):
+        raise InputError(
+            f"data.source: {data.source} has no class labels. Give a folder per class, a list with labels or a table "
+            "with a 'label' column; data.label_column names another column, or several one-hot ones."
+        )
+    if len(source.class_names) < 2:
+        raise InputError(f"data.source: {data.source} has only one class. Give at least two.")
+    if needs_concept_labels and not (source.concepts >= 0).any():
+        raise InputError(
+            f"data.source: {data.source} has no concept labels, and this method learns from them. "
+            "Give a table with --data.concepts, name a table's columns with --data.concept_columns, "
+            "give phrases with --data.concept_words, or use --method unified, which finds its own concepts."
+        )
+    extra = [name for name in data.extra_classes if name not in source.class_names]
+    columns = dict(zip(positions_of(words, source.concept_names), words, strict=True))
+    names = [columns.get(column, name) for column, name in enumerate(source.concept_names)]
+    names += [phrase for phrase in words if phrase not in names]
+    return source.aligned_to((*source.class_names, *extra), names)
 
 
 def warn_of_foreign_concepts(images: ImageSet, concept_names: Sequence[str]) -> None:
@@ -123,7 +142,7 @@ def _open_like(source: ImageSet, inputs: Inputs, setting: str) -> ImageSet | Non
     if data.absent_classes:
         images = _without_absent_classes(_with_labels(images, setting), data)
     if data.skew > 1 and setting in ("target", "test"):
-        images = _skewed(_with_labels(images, setting), data)
+        images = _skewed(_with_labels(images, setting), data, data.skew)
     return images if setting == "target" else _with_labels(images, setting)
 
 
@@ -138,9 +157,9 @@ def _without_absent_classes(images: ImageSet, data: Data) -> ImageSet:
     return images.subset(kept)
 
 
-def _skewed(images: ImageSet, data: Data) -> ImageSet:
+def _skewed(images: ImageSet, data: Data, skew: float) -> ImageSet:
     """Class sizes that fall geometrically, as large as the images allow."""
-    shares = np.geomspace(1, 1 / data.skew, len(images.class_names))
+    shares = np.geomspace(1, 1 / skew, len(images.class_names))
     counts = np.bincount(images.labels, minlength=len(shares))
     wanted = np.ceil(shares * (counts / shares)[counts > 0].min()).astype(int)
     order = _shuffled(images, data, "skew")

@@ -4,9 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from typing import TYPE_CHECKING
 
+import numpy as np
+
 from data_shards.image_set import ImageSet
+from data_shards.order import BalancedOrder, rows_at
 from data_shards.view import View
 
 if TYPE_CHECKING:  # DALI's readers are fresh processes that import this module and need no torch
@@ -23,6 +27,17 @@ class Stream:
     views: Mapping[str, View]
     random_draws: int = 0
     """How many uniform numbers each sample brings in `Batch.random`."""
+    balanced: bool = False
+    """Every class comes equally often, in place of every image."""
+
+    def rows_at(self, positions: np.ndarray, seed: int, name: str) -> np.ndarray:
+        if self.balanced:
+            return self._balanced_order.rows_at(positions, seed, name)
+        return rows_at(positions, len(self.images), seed, name)
+
+    @cached_property
+    def _balanced_order(self) -> BalancedOrder:
+        return BalancedOrder(self.images.labels)
 
 
 @dataclass(frozen=True)

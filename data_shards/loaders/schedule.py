@@ -8,7 +8,7 @@ import numpy as np
 
 from data_shards.loaders.batch import Stream
 from data_shards.loaders.view_plan import ViewPlan, plan_view
-from data_shards.order import rows_at, step_positions
+from data_shards.order import step_positions
 from data_shards.randomness import Draws
 
 
@@ -49,7 +49,7 @@ class Schedule:
         count = len(stream.images)
         positions = step_positions(self.start_step + number, stream.batch_size, self.rank, self.world_size)
         if self.length is None:
-            rows, valid = rows_at(positions, count, self.seed, name), np.ones(len(positions), bool)
+            rows, valid = stream.rows_at(positions, self.seed, name), np.ones(len(positions), bool)
         else:
             # The last batch shrinks to the longest share of any rank, and shorter shares are padded.
             positions = positions[positions - self.rank < count]

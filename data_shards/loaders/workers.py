@@ -62,7 +62,7 @@ def load_views(
             memory = os.memfd_create("crops")
             stack.callback(os.close, memory)
             slots = _Slots(schedule, count, memory)
-            set_up = partial(_set_up_in_server, _without_labels(schedule), count)
+            set_up = partial(_set_up_in_server, _without_concepts(schedule), count)
             filled = _SERVER.map_in_order(set_up, memory, schedule.numbers(), workers)
         for slot, plans in stack.enter_context(closing(filled)):
             step = {}
@@ -107,9 +107,12 @@ def _is_short(schedule: Schedule) -> bool:
     return schedule.length is not None and schedule.length * sum(map(schedule.share, schedule.streams)) <= _SHORT_PASS
 
 
-def _without_labels(schedule: Schedule) -> Schedule:
-    """Workers need none, and a large set's concepts are slow to send."""
-    streams = {name: replace(one, images=one.images.without_labels()) for name, one in schedule.streams.items()}
+def _without_concepts(schedule: Schedule) -> Schedule:
+    """Workers need none, and a large set's are slow to send."""
+    streams = {
+        name: replace(one, images=one.images.aligned_to(one.images.class_names, ()))
+        for name, one in schedule.streams.items()
+    }
     return replace(schedule, streams=streams)
 
 

@@ -52,7 +52,7 @@ def _gallery(samples: Samples, names: Sequence[str]) -> Image.Image:
 
 
 def _project(writer: SummaryWriter, step: int, samples: Samples) -> None:
-    class_names = samples["source"][0].class_names
+    class_names = next(iter(samples.values()))[0].class_names
     vectors, rows, sprites = [], [], []
     for domain, (images, outputs) in samples.items():
         for row in range(min(len(images), _PROJECTED)):

@@ -5,15 +5,16 @@ import dataclasses
 import functools
 import logging
 from collections.abc import Callable, Generator, Iterator, Mapping
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
 from data_shards import Batch, ImageSet, Stream, View, choose_loader, eval_batches, train_batches
-from data_shards.order import rows_at, step_positions
+from data_shards.order import step_positions
 from trainer.batch_norm import share_statistics
-from trainer.collectives import gather_rows
+from trainer.collectives import from_first_rank, gather_rows
 from trainer.config import Config, ViewSection
 from trainer.engine.launch import Launch
 from trainer.engine.stepper import AUTOCAST_TYPES
@@ -22,6 +23,8 @@ from trainer.features.table import FeaturePass, FeatureTable
 from trainer.methods.base import Need, Step, StreamName
 from trainer.models.backbones import Backbone
 from trainer.splits import Splits
+from trainer.words.concepts import label_with_words
+from trainer.words.reader import Reader
 
 _log = logging.getLogger(__name__)
 _MISSING = {
@@ -41,7 +44,8 @@ class Feed:
         self.size = int(config.data.image_size)
         self.eval_view = config.views.eval.at(self.size)
         self.features: FeatureTable | None = None
-        self._sets = available = splits.sets()
+        self._sets = available = {name: images for name, images in splits.sets().items() if len(images)}
+        self._word_concepts = splits.word_concepts
         if splits.labelled is not None and "labelled" not in needs:
             raise InputError(
                 f"{config.method} uses no labelled target images. Set --data.shots 0 and leave data.labelled out."
@@ -50,7 +54,8 @@ class Feed:
         for name, need in needs.items():
             if name in available:
                 views = {view: self._view(name, view) for view in need.views}
-                self.streams[name] = Stream(available[name], config.batch_size, views, need.random_draws)
+                balanced = config.data.balanced and name != "target"
+                self.streams[name] = Stream(available[name], config.batch_size, views, need.random_draws, balanced)
             elif not need.optional:
                 raise InputError(f"{config.method} needs {_MISSING[name]}.")
         if splits.target is not None and self.streams.keys() == {"source"}:
@@ -59,6 +64,7 @@ class Feed:
         if any("strong" in need.views for need in needs.values()) and config.views.strong == ViewSection():
             _log.warning("%s learns from strongly augmented views, and views.strong augments nothing.", config.method)
         self.loader = choose_loader(config.loader, available.values(), self.size, launch.device)
+        self.reader = Reader(config.text_model, self._feature_pass())
 
     def _view(self, stream: str, name: str) -> View:
         views = self.config.views
@@ -76,13 +82,28 @@ class Feed:
 
     def use_features(self, backbone: Backbone) -> FeatureTable:
         """From now on every view holds the stored features of the evaluation view. All ranks call it."""
-        config, launch = self.config, self.launch
-        if config.loader == "auto" and self.loader == "memory":
-            self.loader = "workers"  # each image is decoded only once
-        precision = "auto" if config.precision == "auto" and launch.precision == "fp32" else launch.precision
-        how = FeaturePass(launch.device, precision, self.loader, config.workers, across_ranks=True)
-        self.features = FeatureTable(backbone, self.eval_view, self._sets.values(), how)
+        how = self._feature_pass()
+        self.loader, self.features = how.loader, FeatureTable(backbone, self.eval_view, self._sets.values(), how)
         return self.features
+
+    def _feature_pass(self) -> FeaturePass:
+        config, launch = self.config, self.launch
+        # Each image is decoded only once, so keeping it gains nothing.
+        loader = "workers" if config.loader == "auto" and self.loader == "memory" else self.loader
+        precision = "auto" if config.precision == "auto" and launch.precision == "fp32" else launch.precision
+        return FeaturePass(launch.device, precision, loader, config.workers, across_ranks=True)
+
+    def use_words(self, soft: bool) -> dict[str, Any]:
+        """From now on the labelled streams carry the text model's concept labels. All ranks call it."""
+        sets = {name: images for name, images in self.images.items() if name != "target"}
+        if not self._word_concepts or "source" not in sets:
+            return {}
+        labelled, warnings = label_with_words(ImageSet.joined([*sets.values()]), self._word_concepts, self.reader)
+        concepts = from_first_rank(labelled.concepts if soft else labelled.concepts.round().astype(np.int8))
+        for name, own in zip(sets, np.split(concepts, [len(sets["source"])]), strict=False):
+            images = dataclasses.replace(sets[name], concepts=own)
+            self.streams[name] = dataclasses.replace(self.streams[name], images=images)
+        return {"words": {"text_model": self.reader.name, "seconds": self.reader.seconds, "warnings": warnings}}
 
     def batches(self, start_step: int) -> Generator[dict[str, Batch], None, None]:
         if self.features is None:
@@ -100,18 +121,18 @@ class Feed:
                     batch.views.update(dict.fromkeys(self.streams[name].views, table.values[rows[name][batch.index]]))
                 yield batches
 
-    def pass_over(self, images: ImageSet, view: View) -> Iterator[Batch]:
-        """This rank's batches of one pass, with the view named "eval"."""
+    def pass_over(self, images: ImageSet, view: View, across_ranks: bool = True) -> Iterator[Batch]:
+        """This rank's batches of one pass, or else all of them, with the view named "eval"."""
         config, launch = self.config, self.launch
         if self.features is not None:
-            return self.features.batches(images, config.eval_batch_size, across_ranks=True)
+            return self.features.batches(images, config.eval_batch_size, across_ranks)
         return eval_batches(
             images,
             view,
             config.eval_batch_size,
             loader=self.loader,
-            rank=launch.rank,
-            world_size=launch.world_size,
+            rank=launch.rank if across_ranks else 0,
+            world_size=launch.world_size if across_ranks else 1,
             device=launch.device,
             workers=config.workers,
         )
@@ -130,9 +151,8 @@ class Feed:
         )
 
     def global_labels(self, step: int, stream: str) -> np.ndarray:
-        images = self.streams[stream].images
-        positions = step_positions(step, self.config.batch_size)
-        return images.labels[rows_at(positions, len(images), self.config.seed, stream)]
+        own, positions = self.streams[stream], step_positions(step, self.config.batch_size)
+        return own.images.labels[own.rows_at(positions, self.config.seed, stream)]
 
     def step(self, index: int, method: nn.Module) -> Step:
         """What `method` may know of a step and ask of the data."""

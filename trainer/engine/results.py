@@ -11,6 +11,7 @@ from trainer.files import write_json
 from trainer.methods import is_users_method
 from trainer.prediction import StoredModel
 from trainer.splits import Splits
+from trainer.storage.extras import MEMORY, write_extra
 from trainer.storage.model import describe_model, save_model
 
 
@@ -24,6 +25,8 @@ def write_results(loop: Loop, splits: Splits, facts: dict[str, Any]) -> dict[str
         return None
     chosen = dict(selection.chosen)
     description = describe_model(config, method, splits, chosen.pop("step"), loop.step)
+    if method.memory:
+        write_extra(Path(config.run_dir, "model"), description, MEMORY, method.memory._asdict())
     save_model(Path(config.run_dir, "model"), description, weights)
     if splits.test is not None and selection.test_name not in chosen:  # the test set came after the chosen step
         stored = StoredModel.open(config.run_dir, str(loop.stepper.device), config.method)

@@ -26,11 +26,12 @@ from trainer.engine.loop import Loop
 from trainer.engine.meeting import wait_for_first_rank
 from trainer.engine.results import write_results
 from trainer.engine.selection import Selection
-from trainer.engine.starting_point import take_initial_weights, with_inherited_settings
+from trainer.engine.starting_point import absent_source, initial_memory, take_initial_weights, with_inherited_settings
 from trainer.engine.stepper import Stepper
 from trainer.engine.threads import share_cores
 from trainer.engine.updates import UpdatesStepper, has_own_updates
 from trainer.errors import InputError
+from trainer.inputs import concept_phrases
 from trainer.methods import method_class, source_digest
 from trainer.methods.base import Method
 from trainer.models.backbones import Backbone, Timm
@@ -39,6 +40,8 @@ from trainer.splits import Splits, check_paths, open_splits
 from trainer.storage import run_folder
 from trainer.storage.model import describe_model
 from trainer.storage.run_lock import RunLock
+from trainer.words.concepts import TEMPLATES
+from trainer.words.reader import Reader
 
 _log = logging.getLogger(__name__)
 
@@ -57,12 +60,14 @@ def train(config: Config) -> Outcome:
     check_paths(config.data)
     if config.graph:
         _check_graph(config, launch)
+    if phrases := concept_phrases(config.data):
+        Reader(config.text_model).check_lengths(phrases, TEMPLATES, f"data.concept_words: {config.data.concept_words}")
     config = with_inherited_settings(config)
     share_cores(config.threads, launch.device)
     joined_before = dist.is_initialized()
     with run_folder.claim(config) if launch.rank == 0 else contextlib.nullcontext() as lock:
         # Packing, downloads and builds take file locks, so they happen once and under no collective's time-out.
-        splits = open_splits(config.data, method_class(config.method).needs_concept_labels)
+        splits = open_splits(config.data, method_class(config.method).needs_concept_labels, absent_source(config))
         config = resolve_auto(config, splits.source)
         if launch.rank == 0:
             run_folder.check_same_experiment(config)
@@ -96,8 +101,12 @@ def prepare_stepper(
     if config.batch_size == launch.world_size * config.accumulate and batch_norm.local_layers(method):
         raise InputError("batch_size leaves one image per rank, too few for batch norm. Raise it, or freeze the norm.")
     method_facts: dict[str, Any] = {"init": take_initial_weights(method, config)} if config.init and not resumed else {}
+    if not config.data.source or (config.init and not resumed):
+        method.memory = initial_memory(config)
     method.to(launch.device)
+    method_facts |= feed.use_words(method.soft_concepts)
     method_facts |= method.setup(feed.images, feed.eval_view, config.seed)
+    method.read_words(feed.images, feed.reader)
     if method.uses_stored_features:
         if resumed:  # the backbone may have come from `init`
             _restore_weights(config, method, resumed, strict=False)
@@ -152,7 +161,7 @@ def _train(
     stepper, method_facts = prepare_stepper(config, launch, accelerator, method, feed, resumed)
 
     selection = Selection(config, stepper, splits, feed)
-    notes: dict[str, Any] = {"fingerprints": splits.training_fingerprints()}
+    notes: dict[str, Any] = {"fingerprints": splits.training_fingerprints(), "refines_model": True}
     if resumed:
         notes, selection.weights = resumed.notes, resumed.selected_weights
         selection.history = notes.pop("evaluations")

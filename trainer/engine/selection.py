@@ -31,7 +31,11 @@ class Selection:
         # Packing shuffles, so the first images are a fair sample.
         target = splits.target
         self.unlabelled = target and target.subset(np.arange(min(len(target), _UNLABELLED_SAMPLE)))
-        self.source = splits.source
+        self.source, memory = splits.source, stepper.method.memory
+        recalled = not len(self.source) and memory
+        self.source_labels = (
+            recalled.classes.repeat_interleave(recalled.counts).numpy() if recalled else self.source.labels
+        )
         self.history: list[dict[str, Any]] = []
         self.weights: dict[str, Tensor] = {}
         """The chosen model's, on the first rank, unless the choice is simply the last."""
@@ -66,9 +70,9 @@ class Selection:
             scores["unlabelled_target"] = {
                 "information": information(probabilities),
                 "largest_class_share": float(shares.max()),
-                "warning": collapse_warning(probabilities, self.source.labels, self.source.class_names),
+                "warning": collapse_warning(probabilities, self.source_labels, self.source.class_names),
             }
-        if method.model.concept_names:
+        if method.model.concept_names and len(self.source):
             shown = self.source.subset(np.arange(min(len(self.source), _SOURCE_SAMPLE)))
             samples = {"source": (shown, self._outputs(shown))} | samples
         method.train()

@@ -12,6 +12,9 @@ from trainer.methods import is_users_method
 from trainer.methods.base import Method
 from trainer.models.backbones import Backbone
 from trainer.models.classifier import Classifier
+from trainer.models.spec import ModelSpec
+from trainer.objectives.source_memory import SourceMemory
+from trainer.storage.extras import MEMORY, read_extra
 from trainer.storage.model import Description, find_model, load_model, read_description, read_weights
 from trainer.storage.run_folder import stored_config
 
@@ -41,7 +44,34 @@ def with_inherited_settings(config: Config) -> Config:
         network.pooling = before.stored_pooling if before else "published"
     if network.whitening is None and before and config.init:
         network.whitening = before.whitening
+    if not config.data.source:  # the memory of the source fits only these features, and the head only this size
+        description = read_description(_model_folder(config.init or ""))
+        config.views.eval, network.instance_norm = description.view, description.spec.network.instance_norm
+        config.options["embedding_size"] = description.settings.get("embedding_size", config.options["embedding_size"])
     return config
+
+
+def absent_source(config: Config) -> ModelSpec | None:
+    """For a run without source images: the model that it goes on from, which names the classes and concepts."""
+    if config.data.source:
+        return None
+    spec = read_description(_model_folder(config.init or "")).spec
+    if initial_memory(config) is None:
+        raise InputError(
+            f"init: {config.init} keeps no memory of its source, as only a finished adapt run does. "
+            "Give the labelled images with --data.source."
+        )
+    if (config.backbone, config.data.image_size) != (spec.backbone, spec.image_size):
+        raise InputError(
+            f"init: without data.source, the backbone must stay {spec.backbone} at {spec.image_size} pixels."
+        )
+    return spec
+
+
+def initial_memory(config: Config) -> SourceMemory | None:
+    folder = _model_folder(config.init or "")
+    tensors = read_extra(folder, read_description(folder), MEMORY)
+    return tensors and SourceMemory(**tensors)
 
 
 def _fill_in(config: Config, backbone: str, image_size: Any, discovered: int | None) -> None:

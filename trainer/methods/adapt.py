@@ -20,7 +20,9 @@ from trainer.methods.base import Batches, Features, Losses, Method, Need, Step, 
 from trainer.methods.settings.adapt import Settings
 from trainer.models.concept_embedding import ConceptEmbeddingModel
 from trainer.models.spec import ModelSpec
+from trainer.objectives.class_names import Names, Words, read_class_names
 from trainer.objectives.contrast import contrastive_loss
+from trainer.objectives.groups import find_groups
 from trainer.objectives.labelling import Tuning
 from trainer.objectives.supervised import accuracy, at_least_float32, concept_loss, labels_of
 from trainer.objectives.target_labels import TargetLabels, label_target
@@ -40,9 +42,9 @@ _SAID = {
 class Adapt(Method):
     auto_backbones = ("facebook/dinov2-small",) * 2
     auto_image_size = 224
-    static_step = True
-    uses_stored_features = True
-    keeps_whitening = follows_probe = False
+    static_step = uses_stored_features = soft_concepts = True
+    keeps_head = has_size = follows_probe = False
+    names = Names({})
     model: ConceptEmbeddingModel
     settings: Settings
     masks: Tensor
@@ -53,6 +55,10 @@ class Adapt(Method):
     kinds_of_classes: Tensor
     kind_classes: Tensor
     kind_concepts: Tensor
+    groups: Tensor
+    recalled: Tensor
+    recalled_kinds: Tensor
+    first_concepts: Tensor
 
     def __init__(self, spec: ModelSpec, settings: Settings) -> None:
         whitened = spec.network.model_copy(update={"whitening": True})
@@ -61,12 +67,14 @@ class Adapt(Method):
             raise InputError("adapt.dropout: 1 would hide every feature. Lower it.")
         # A sample picks its mask by its own random number, so that any number of ranks hides the same features.
         self._draws = torch.rand(_DROPOUT_MASKS, self.model.backbone.width)
+        self.register_load_state_dict_pre_hook(Adapt._take_stored_size)
 
     @classmethod
     def build_model(cls, spec: ModelSpec, settings: Settings) -> ConceptEmbeddingModel:
-        bits = math.ceil(math.log2(spec.classes))
-        enough = 2 * bits if spec.concepts else max(16, 6 * bits)
-        discovered = max(0, enough - spec.concepts) if settings.discovered is None else settings.discovered
+        bits, tabled = math.ceil(math.log2(spec.classes)), spec.concepts - len(spec.word_concepts)
+        enough = 2 * bits if tabled and not spec.word_concepts else max(16, 6 * bits)
+        # This is the most that may be needed. The spare ones are dropped once the features are known.
+        discovered = max(0, enough - tabled) if settings.discovered is None else settings.discovered
         if not spec.concepts + discovered:
             raise InputError("adapt.discovered is 0 and the source has no concept labels. Raise it, or give a table.")
         model = ConceptEmbeddingModel(spec, settings.embedding_size, discovered)
@@ -74,42 +82,78 @@ class Adapt(Method):
         return model
 
     def streams(self) -> dict[StreamName, Need]:
-        optional = Need(random_draws=2, optional=True)
-        return {"source": Need(random_draws=2), "labelled": optional, "target": optional}
+        return dict.fromkeys(("source", "labelled", "target"), Need(random_draws=5, optional=True))
+
+    def read_words(self, images: Mapping[str, ImageSet], words: Words) -> None:
+        if "target" in images:
+            remembered = self.memory.meanings if self.memory and self.memory.meanings.numel() else None
+            source, policy = images.get("source", remembered), self.settings.class_names
+            self.names = read_class_names(self.spec.class_names, source, images["target"], words, policy)
 
     def read_features(self, images: Mapping[str, ImageSet], features: Features) -> dict[str, Any]:
-        found = from_first_rank(label_target(images, features, self.settings.strategy) if rank() == 0 else None)
+        found = from_first_rank(self._label(images, features) if rank() == 0 else None)
         assert isinstance(found, TargetLabels)
         whitening = self.model.backbone.whitening
         assert whitening is not None
-        device = whitening.centre.device
-        if not self.keeps_whitening:
+        self.memory, groups = found.memory, found.memory.groups
+        self.model.drop_concepts(self.model.concept_names[self.spec.concepts + groups.shape[1] :])
+        if not self.keeps_head:
             whitening.centre.copy_(found.centre)
             whitening.matrix.copy_(found.matrix)
         # Where the target is the source's own domain, fitting the labelled images counts for more than reach.
         has_moved = found.evidence.get("distance", math.inf) >= Tuning.least_distance
         rate = self.settings.dropout / (1 if has_moved else 2)
-        self.register_buffer("masks", ((self._draws >= rate) / (1 - rate)).to(device), persistent=False)
-        discovered = len(self.model.concept_names) - self.spec.concepts
-        self.register_buffer("kinds", found.kinds.to(device))
-        self.register_buffer("weights", found.weights.to(device))
-        self.register_buffer("kind_classes", found.classes.to(device))
-        self.register_buffer("kind_concepts", F.pad(found.concepts.float(), (0, discovered), value=-1).to(device))
+        self._keep(False, masks=(self._draws >= rate) / (1 - rate))
+        self._keep(True, kinds=found.kinds, weights=found.weights, groups=groups)
+        self._keep(True, kind_classes=found.classes, kind_concepts=found.concepts)
+        if "source" not in images:
+            recalled, kinds = self.memory.recall()
+            self._keep(False, recalled=recalled, recalled_kinds=kinds)
+            with torch.no_grad():
+                first = [self.model(rows).concepts for rows in features(images["target"]).split(1024)]
+            self._keep(True, first_concepts=torch.cat(first)[:, : self.spec.concepts])
         if "target" not in images:
             return {}
-        self.follows_probe = found.strategy == "probe" and has_moved and self.settings.lambda_probe > 0
+        by_probe = found.strategy == "probe" and self.names.target is None
+        self.follows_probe = by_probe and has_moved and self.settings.lambda_probe > 0
         weight, bias = whitening.after(*found.probe)
-        membership = F.one_hot(found.classes, self.spec.classes).float()
-        for name, value in (("probe_weight", weight), ("probe_bias", bias), ("kinds_of_classes", membership)):
-            self.register_buffer(name, value.to(device), persistent=False)
+        self._keep(True, probe_weight=weight, probe_bias=bias)
+        self._keep(False, kinds_of_classes=F.one_hot(found.classes, self.spec.classes).float())
         _log.info("The target is labelled %s.", _SAID[found.strategy])
-        return {"adaptation": {"strategy": found.strategy, **found.evidence}}
+        facts = {"strategy": found.strategy, **found.evidence, "class_names": self.names.facts}
+        return {"adaptation": facts}
+
+    def _label(self, images: Mapping[str, ImageSet], features: Features) -> TargetLabels:
+        remembered = None if "source" in images else self.memory
+        found = label_target(images, features, self.settings.strategy, hints=self.names.target, memory=remembered)
+        memory, most = found.memory, len(self.model.concept_names) - self.spec.concepts
+        if self.keeps_head:  # its concepts keep their meanings
+            groups = self.memory.groups if self.memory else torch.full((self.spec.classes, most), -1.0)
+        elif self.settings.grouped:
+            means = F.normalize(F.one_hot(memory.classes, self.spec.classes).T.float(), p=1, dim=1) @ memory.means
+            fill = self.has_size or self.settings.discovered is not None
+            groups = find_groups(means, memory.concepts, memory.classes, most, fill)
+        else:
+            groups = torch.full((self.spec.classes, most), -1.0)
+        meanings = memory.meanings if self.names.meanings is None else self.names.meanings
+        return found._replace(memory=memory._replace(groups=groups, meanings=meanings))
+
+    def _keep(self, persistent: bool, **tensors: Tensor) -> None:
+        for name, value in tensors.items():
+            self.register_buffer(name, value.to(self.model.head.weight.device, copy=True), persistent)
+
+    def _take_stored_size(self, state: dict[str, Tensor], prefix: str, *_: Any) -> None:
+        """A checkpoint lacks the spare concepts."""
+        self.model.drop_concepts(self.model.concept_names[len(state[f"{prefix}model.mixer.bias"]) :])
+        self.has_size = True
 
     def after_init(self, taken: list[str]) -> None:
-        self.keeps_whitening = {"backbone.whitening", "embed"} <= set(taken)  # that head expects it
+        self.keeps_head = {"backbone.whitening", "embed"} <= set(taken)
 
     def forward(self, batches: Batches, step: Step) -> Losses:
         settings, model = self.settings, self.model
+        if "source" not in batches:
+            batches = {"source": self._recalled(batches["target"]), **batches}
         targets = [self._targets(name, batch) for name, batch in batches.items()]
         labels, truth, weights = map(torch.cat, zip(*targets, strict=True))
         features = model.backbone(torch.cat([batch.views["train"] for batch in batches.values()]))
@@ -118,8 +162,7 @@ class Adapt(Method):
         embedding, concept_logits = model.mix(code)
         logits = model.head(embedding)
         terms = {"class": self._class_loss(logits, labels, weights)}
-        if self.spec.concepts:
-            terms["concept"] = concept_loss(concept_logits, truth)
+        terms["concept"] = concept_loss(concept_logits, truth)
         if settings.lambda_swap or settings.lambda_leak:
             own = [concept_logits.sigmoid(), logits, truth, labels[:, None], weights[:, None]]
             terms |= self._swap_losses(code, *_from_other_images(own, len(batches)))
@@ -135,14 +178,24 @@ class Adapt(Method):
         sources = len(batches["source"])
         return Losses(terms, scales, {"source_accuracy": accuracy(logits[:sources], labels[:sources])})
 
+    def _recalled(self, target: Batch) -> Batch:
+        """In place of the source's images, features drawn from the memory of them."""
+        rows = (target.random[:, 2] * len(self.recalled)).long()
+        kinds = self.recalled_kinds[rows]
+        labels, concepts = self.kind_classes[kinds], self.kind_concepts[kinds]
+        return Batch({"train": self.recalled[rows]}, labels, concepts, rows, target.valid, target.random.roll(2, 1))
+
     def _targets(self, stream: str, batch: Batch) -> tuple[Tensor, Tensor, Tensor]:
-        """Each row's class, its concepts (-1 where unknown or discovered) and its weight."""
+        """Each row's class, its concepts (-1 where unknown) and its weight."""
         if stream == "target":
-            kinds = self.kinds[batch.index]
-            return self.kind_classes[kinds], self.kind_concepts[kinds], self.weights[batch.index]
-        given = batch.random[:, :0] if batch.concepts is None else batch.concepts
-        truth = F.pad(given, (0, len(self.model.concept_names) - given.shape[1]), value=-1)
-        return labels_of(batch), truth, torch.ones_like(batch.random[:, 0])
+            kinds, weights = self.kinds[batch.index], self.weights[batch.index]
+            labels, given = self.kind_classes[kinds], self.kind_concepts[kinds]
+            if hasattr(self, "first_concepts"):  # nothing else upholds a concept that differs within a kind
+                given = torch.where(given >= 0, given, self.first_concepts[batch.index])
+        else:
+            labels, weights = labels_of(batch), torch.ones_like(batch.random[:, 0])
+            given = batch.random[:, :0] if batch.concepts is None else batch.concepts
+        return labels, torch.cat([given, self.groups[labels]], 1), weights
 
     def _class_loss(self, logits: Tensor, labels: Tensor, weights: Tensor) -> Tensor:
         smoothing = self.settings.smoothing
@@ -165,7 +218,7 @@ class Adapt(Method):
             return at_least_float32(self.model.head(self.model.mix(code, given, everywhere)[0]))
 
         with_predicted = answer(concepts)
-        with_true = answer(torch.where(truth >= 0, truth, concepts)) if self.spec.concepts else with_predicted
+        with_true = answer(torch.where(truth >= 0, truth, concepts))
         swap = self._class_loss(with_true, labels[:, 0].long(), weights[:, 0].detach())
         # An image leaks into a few logits, which a mean over hundreds of classes would drown.
         return {"swap": swap, "leak": F.mse_loss(with_predicted, logits) * max(1, self.spec.classes / 32)}

@@ -10,6 +10,8 @@ from torch import Tensor, nn
 from data_shards import Batch, ImageSet, View
 from trainer.models.classifier import Classifier
 from trainer.models.spec import ModelSpec
+from trainer.objectives.class_names import Words
+from trainer.objectives.source_memory import SourceMemory
 
 StreamName = Literal["source", "target", "labelled"]
 Batches = Mapping[str, Batch]
@@ -129,6 +131,12 @@ class Method(nn.Module):
     """All that changes from step to step comes from the batches, buffers or `schedule`, so a graph can replay it."""
     uses_stored_features = False
     """The backbone is frozen, and every view holds its features [B, D] of the evaluation view in place of pixels."""
+    soft_concepts = False
+    """A text model's labels reach `Batch.concepts` as probabilities, and not rounded to 0 and 1."""
+    prunes_concepts = False
+    """The stored model, a `ConceptEmbeddingModel`, loses its dead and duplicate discovered concepts."""
+    memory: SourceMemory | None = None
+    """Stored with the model. A run without source images starts with that of `init`."""
     second_derivatives = False
     """A loss holds a gradient, so the engine avoids the kernels that cannot be differentiated twice."""
 
@@ -156,8 +164,11 @@ class Method(nn.Module):
         """Look at the streams' whole sets once, on the training device. What it returns goes into metrics.json."""
         return {}
 
+    def read_words(self, images: Mapping[str, ImageSet], words: Words) -> None:
+        """Follows `setup`, on all ranks. The text model is loaded only if it is used."""
+
     def read_features(self, images: Mapping[str, ImageSet], features: Features) -> dict[str, Any]:
-        """Follows `setup` if the method uses stored features. What it returns goes into metrics.json."""
+        """Follows those if the method uses stored features. What it returns goes into metrics.json."""
         return {}
 
     def after_init(self, taken: list[str]) -> None:

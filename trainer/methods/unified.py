@@ -40,8 +40,10 @@ _SURENESS_RANGE = 0.15
 
 def _discovered(spec: ModelSpec, settings: Settings) -> int:
     # Twice the bits that number the classes; without any labelled concept, room for one concept a class.
+    # Words may tell no classes apart, so they do not count.
+    tabled = spec.concepts - len(spec.word_concepts)
     enough = 2 * math.ceil(math.log2(spec.classes)) if spec.concepts else max(16, spec.classes)
-    return max(0, enough - spec.concepts) if settings.discovered is None else settings.discovered
+    return max(0, enough - tabled) if settings.discovered is None else settings.discovered
 
 
 def _check_memory(spec: ModelSpec, settings: Settings) -> None:
@@ -60,7 +62,7 @@ def _check_memory(spec: ModelSpec, settings: Settings) -> None:
 
 class Unified(Method):
     auto_backbones = ("compact", "resnet18")
-    static_step = True
+    static_step = soft_concepts = True
     model: ConceptEmbeddingModel
     settings: Settings
 
@@ -75,6 +77,7 @@ class Unified(Method):
         self.class_shares = RunningMeans(2, spec.classes + 1, rate=0.02)
         self.prototypes = RunningMeans(spec.classes, len(self.model.concept_names), rate=0.05)
         self.every_class = settings.every_class
+        self.prunes_concepts = settings.discovered is None
 
     @classmethod
     def build_model(cls, spec: ModelSpec, settings: Settings) -> ConceptEmbeddingModel:

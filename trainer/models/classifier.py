@@ -28,6 +28,7 @@ class Classifier(nn.Module):
     concepts_are_probabilities: bool = True
     class_reads_concepts: bool = False
     """Whether setting a concept can change the class."""
+    dropped_concepts: tuple[str, ...] = ()
 
     def encode(self, images: Tensor) -> Tensor:
         raise NotImplementedError
@@ -41,6 +42,20 @@ class Classifier(nn.Module):
 
     def first_backbone(self) -> Backbone:
         return next(module for module in self.modules() if isinstance(module, Backbone))
+
+    def logit_layers(self) -> list[nn.Linear]:
+        """The layers whose outputs add up to the logits. Without any, the model's confidence is not calibrated."""
+        return []
+
+    @torch.no_grad()
+    def divide_logits(self, temperature: float) -> None:
+        for layer in self.logit_layers():
+            for parameter in layer.parameters():
+                parameter /= temperature
+
+    def drop_concepts(self, names: Collection[str]) -> None:
+        if names:
+            raise NotImplementedError
 
     def contributions(self, code: Tensor, label: int) -> tuple[Tensor, Tensor | None]:
         """What each concept [K] gives to one image's logit for `label`, and the bias if they add up to the logit.
@@ -64,6 +79,9 @@ class BlackBox(Classifier):
 
     def decide(self, code: Tensor, override: Tensor | None = None, mask: Tensor | None = None) -> Prediction:
         return Prediction(self.head(code), code[:, :0], code)
+
+    def logit_layers(self) -> list[nn.Linear]:
+        return [self.head] if isinstance(self.head, nn.Linear) else []
 
 
 def discovered_names(count: int, taken: Collection[str] = ()) -> tuple[str, ...]:

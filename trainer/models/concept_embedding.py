@@ -1,6 +1,7 @@
 """Paper 1's model: each concept mixes a positive and a negative embedding by its own probability."""
 
 import math
+from collections.abc import Collection
 
 import torch
 from torch import Tensor, nn
@@ -54,6 +55,27 @@ class ConceptEmbeddingModel(Classifier):
     def decide(self, code: Tensor, override: Tensor | None = None, mask: Tensor | None = None) -> Prediction:
         mixed, logits = self.mix(code, override, mask)
         return Prediction(self.head(mixed), replace_where(logits.float().sigmoid(), override, mask), mixed)
+
+    def logit_layers(self) -> list[nn.Linear]:
+        return [self.head]
+
+    def drop_concepts(self, names: Collection[str]) -> None:
+        """Cuts these discovered concepts out of every layer. The others keep their names."""
+        if not names:
+            return
+        count, kept = len(self.concept_names), [k for k, name in enumerate(self.concept_names) if name not in names]
+
+        def cut(parameter: nn.Parameter, dim: int) -> nn.Parameter:
+            by_concept = parameter.detach().movedim(dim, 0).unflatten(0, (count, -1))
+            return nn.Parameter(by_concept[kept].flatten(0, 1).movedim(0, dim).contiguous(), parameter.requires_grad)
+
+        for layer in (self.embed, self.mixer):
+            layer.weight, layer.bias = cut(layer.weight, 0), cut(layer.bias, 0)
+        self.head.weight = cut(self.head.weight, 1)
+        self.width = self.head.in_features = self.head.weight.shape[1]
+        self.embed.out_features = 2 * self.width
+        self.dropped_concepts += tuple(name for name in self.concept_names if name in names)
+        self.concept_names = tuple(self.concept_names[k] for k in kept)
 
     def contributions(self, code: Tensor, label: int) -> tuple[Tensor, Tensor]:
         products = self.mix(code)[0][0] * self.head.weight[label]

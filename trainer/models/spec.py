@@ -17,6 +17,8 @@ class ModelSpec:
     network: Network
     architecture: dict[str, Any] | None = None
     """A transformers backbone's own configuration, so that a stored model opens offline."""
+    word_concepts: tuple[str, ...] = ()
+    """Those of `concept_names` that a text model labelled, wherever the source's table did not."""
 
     @property
     def classes(self) -> int:

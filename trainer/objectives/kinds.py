@@ -8,7 +8,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-_FEWEST_IMAGES, _MOST_KINDS = 5, 1000
+BLOCK = 16384
+"""The most target images that are labelled together, and about the most source images that are looked at."""
+_FEWEST_IMAGES, _MOST_KINDS, _FEWEST_OF_A_KIND, _WIDEST_SPREAD = 5, 1000, 32, 0.15
 
 
 class Kinds(NamedTuple):
@@ -17,11 +19,15 @@ class Kinds(NamedTuple):
     classes: np.ndarray
     """int64 [kinds]"""
     concepts: np.ndarray
-    """int8 [kinds, K]: what all of a kind's labelled images have in common, and -1 where they differ."""
+    """float32 [kinds, K]: what all of a kind's labelled images have in common, and -1 where they differ."""
 
 
 def find_kinds(labels: np.ndarray, concepts: np.ndarray) -> Kinds:
-    """Images of one class with the same concept labels are a kind. The rare ones of each class are one together."""
+    """Images of one class with the same concept labels are a kind. The rare ones of each class are one together.
+
+    A text model's labels, which lie between 0 and 1, make no kinds. Where they are alike in one, it has their mean.
+    """
+    guessed, concepts = concepts, np.where((concepts == 0) | (concepts == 1), concepts, -1).astype(np.int8)
     rows = np.ascontiguousarray(np.column_stack([labels.astype(">u4")[:, None].view(np.int8), concepts]))
     _, patterns, counts = np.unique(rows.view(f"V{rows.shape[1]}")[:, 0], return_inverse=True, return_counts=True)
     common = counts >= _FEWEST_IMAGES
@@ -33,4 +39,18 @@ def find_kinds(labels: np.ndarray, concepts: np.ndarray) -> Kinds:
     present, absent = np.zeros((2, len(first), concepts.shape[1]), bool)
     for seen, value in ((present, 1), (absent, 0)):
         np.logical_or.at(seen, kinds, concepts == value)
-    return Kinds(kinds, labels[first], np.where(present == absent, -1, present).astype(np.int8))
+    shared = np.where(present == absent, -1, present).astype(np.float32)
+    for k in np.flatnonzero((guessed != concepts).any(0)):
+        mean, square = (np.bincount(kinds, guessed[:, k] ** power) / np.bincount(kinds) for power in (1, 2))
+        alike = ~present[:, k] & ~absent[:, k] & (square - mean**2 <= _WIDEST_SPREAD**2)
+        shared[alike, k] = mean[alike]
+    return Kinds(kinds, labels[first], shared)
+
+
+def some_of_each(kinds: np.ndarray) -> np.ndarray:
+    """All rows of a small set. Of a large one, the first of each kind: packing has shuffled them."""
+    if len(kinds) <= BLOCK:
+        return np.arange(len(kinds))
+    order, sizes = np.argsort(kinds, kind="stable"), np.bincount(kinds)
+    places = np.arange(len(kinds)) - np.repeat(sizes.cumsum() - sizes, sizes)
+    return np.sort(order[places < np.maximum(_FEWEST_OF_A_KIND, sizes * BLOCK // len(kinds))[kinds[order]]])

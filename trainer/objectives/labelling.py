@@ -48,19 +48,23 @@ class Tuning:
     fine_shrinkage: float = 0.4
     fine_share_tolerance: float = 0.2
     """These three are for such fine classes."""
+    hint_weight: float = 1.0
+    least_hint: float = 1e-4
 
 
 class Source:
     """What labelling needs of the labelled rows, whose features are centred and have a total variance near 1."""
 
-    def __init__(self, features: Tensor, labels: Tensor, classes: int, tuning: Tuning) -> None:
+    def __init__(
+        self, features: Tensor, labels: Tensor, classes: int, tuning: Tuning, agreement: float | None = None
+    ) -> None:
         self.classes, self.counts = classes, labels.bincount(minlength=classes)
         self.means = class_sums(features, labels, classes) / self.counts[:, None]
         residuals = features - self.means[labels]
         self.scatter = residuals.T @ residuals
         self.weight, self.bias = fit_probe(features, labels, classes, tuning.probe_c)
         count = int(max(1, min(tuning.neighbours, len(features) / classes / 2)))
-        self.agreement = NeighbourGraph(features, count).agreement(labels)
+        self.agreement = NeighbourGraph(features, count).agreement(labels) if agreement is None else agreement
 
     def logits(self, features: Tensor) -> Tensor:
         return torch.addmm(self.bias, features, self.weight)
@@ -116,10 +120,16 @@ class Labelling(NamedTuple):
 
 
 class Labeller:
-    """Labels one block of target rows. Where `known` is not -1, it is the row's label."""
+    """Labels one block of target rows. Where `known` is not -1, it is the row's label.
 
-    def __init__(self, source: Source, features: Tensor, known: Tensor, tuning: Tuning) -> None:
+    `hints` are a second teacher's probabilities, which multiply the probe's.
+    """
+
+    def __init__(
+        self, source: Source, features: Tensor, known: Tensor, tuning: Tuning, hints: Tensor | None = None
+    ) -> None:
         self.source, self.features, self.tuning = source, features, tuning
+        self.hints = 0 if hints is None else (hints + tuning.least_hint).log() * tuning.hint_weight
         self.fixed = torch.nonzero(known >= 0)[:, 0]
         self.truth = F.one_hot(known[self.fixed], source.classes).to(features.dtype)
         self.classes_in_use = float(torch.special.entr(_shares(self._probe())).sum().exp())
@@ -159,6 +169,9 @@ class Labeller:
         chosen = supported[-1] if supported else "probe"
         return Labelling(results[chosen], chosen, evidence | {"neighbour_agreement": agreement, "share_gap": share_gap})
 
+    def _logits(self, features: Tensor) -> Tensor:
+        return self.source.logits(features) + self.hints
+
     def _clamped(self, probabilities: Tensor) -> Tensor:
         probabilities[self.fixed] = self.truth
         return probabilities
@@ -167,7 +180,7 @@ class Labeller:
         return self._clamped(self.graph.spread(self._clamped(probabilities), self.tuning.own_share))
 
     def _probe(self) -> Tensor:
-        return self._clamped(self.source.logits(self.features).softmax(1))
+        return self._clamped(self._logits(self.features).softmax(1))
 
     def _centres(self) -> Tensor:
         return self._clamped(self._moved_logits(_sharpened(self._probe()), self.tuning).softmax(1))
@@ -185,7 +198,7 @@ class Labeller:
         for _ in range(self.tuning.rounds):
             members = _sharpened(probabilities)
             crowd = (members.mean(0) * self.source.classes + 0.1).log() * self.tuning.crowding
-            logits = self.source.logits(self.features) + self._closeness(members, self.tuning) + crowd
+            logits = self._logits(self.features) + self._closeness(members, self.tuning) + crowd
             probabilities = self._spread(logits.softmax(1))
         return probabilities
 
@@ -193,13 +206,13 @@ class Labeller:
         """Also takes the target to hold every class, in about even shares, and centres it accordingly."""
         source, evenness = self.source, self.tuning.evenness
         centred = self.features - self.features.mean(0) + source.means.mean(0)
-        probabilities = self._spread(evened(2 * source.logits(centred), evenness))
+        probabilities = self._spread(evened(2 * self._logits(centred), evenness))
         for _ in range(self.tuning.rounds):
             probabilities = self._spread(evened(self._moved_logits(_sharpened(probabilities), self.tuning), evenness))
         return probabilities
 
     def _moved_logits(self, members: Tensor, tuning: Tuning) -> Tensor:
-        return self.source.logits(self.features - self._shift(members)) + self._closeness(members, tuning)
+        return self._logits(self.features - self._shift(members)) + self._closeness(members, tuning)
 
     def distance(self) -> float:
         """How far the classes have moved, squared, in units of their own spread, less what sampling alone gives."""

@@ -9,13 +9,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from data_shards import ImageSet
-from trainer.objectives.kinds import find_kinds
+from trainer.objectives.kinds import BLOCK, find_kinds, some_of_each
 from trainer.objectives.labelling import Labeller, Source, Tuning, class_sums, whitener
+from trainer.objectives.source_memory import SourceMemory, moments
 from trainer.progress import progress
 
-BLOCK = 16384
-"""The most target images that are labelled together, and the most source images that are looked at."""
-_FEWEST_OF_A_KIND = 32
 _SMALL_TARGET = 200
 """A smaller one counts for less, since a batch repeats its images and so their wrong labels."""
 
@@ -37,6 +35,8 @@ class TargetLabels(NamedTuple):
     """The weight [D, kinds] and bias of a linear probe on unit-length features."""
     strategy: str
     evidence: dict[str, Any]
+    memory: SourceMemory
+    """Of the labelled images, as yet without groups and meanings."""
 
 
 @torch.no_grad()
@@ -45,19 +45,28 @@ def label_target(
     features: Callable[[ImageSet], Tensor],
     strategy: str = "auto",
     tuning: Tuning = Tuning(),  # noqa: B008 - it is frozen
+    hints: Tensor | None = None,
+    memory: SourceMemory | None = None,
 ) -> TargetLabels:
-    """`images` holds the `source`, and may hold `labelled` and `target` ones."""
-    source, labelled, target = images["source"], images.get("labelled"), images.get("target")
-    kinds, classes, concepts = find_kinds(source.labels, source.concepts)
-    sample = _some_of_each(kinds)
-    rows = F.normalize(features(source.subset(sample)), dim=1)
+    """`images` may hold `labelled` and `target` ones, and holds the `source` unless there is a `memory` of it.
+
+    `hints` are a second teacher's probabilities for the target, [N, classes].
+    """
+    labelled, target = images.get("labelled"), images.get("target")
+    if memory is None:
+        source = images["source"]
+        kinds, classes, concepts = find_kinds(source.labels, source.concepts)
+        sample, ids = some_of_each(kinds), source.content_ids
+        rows, labels = F.normalize(features(source.subset(sample)), dim=1), torch.from_numpy(kinds[sample])
+    else:
+        classes, concepts, (rows, labels) = memory.classes.numpy(), memory.concepts.numpy(), memory.recall()
+        rows, kinds, ids = rows.to(features(images["target"].subset([0])).device), np.array([-1]), np.zeros(1, "u8")
     centre, spread = rows.mean(0), rows.var(0, correction=0).sum().sqrt().clamp(min=1e-6)
 
     def standardised(some: ImageSet) -> Tensor:
         return (F.normalize(features(some), dim=1) - centre) / spread
 
-    rows, labels = (rows - centre) / spread, torch.from_numpy(kinds[sample]).to(rows.device)
-    ids = source.content_ids
+    rows, labels = (rows - centre) / spread, labels.to(rows.device)
     if labelled is not None:
         new = np.setdiff1d(labelled.labels, classes)  # classes that the source lacks
         classes, concepts = np.append(classes, new), np.pad(concepts, ((0, len(new)), (0, 0)), constant_values=-1)
@@ -65,7 +74,9 @@ def label_target(
         own = _nearest_kinds(shots, labelled.labels, class_sums(rows, labels, len(classes)), classes)
         rows, labels = torch.cat([rows, shots]), torch.cat([labels, own])
         ids, kinds = np.concatenate([labelled.content_ids, ids]), np.concatenate([own.cpu().numpy(), kinds])
-    fitted = Source(rows, labels, len(classes), tuning)
+    fitted = Source(rows, labels, len(classes), tuning, memory and float(memory.agreement))
+    of_kinds = torch.from_numpy(classes), torch.from_numpy(concepts)
+    described = *moments(rows * spread + centre, labels, len(classes)), *of_kinds, torch.tensor(fitted.agreement)
 
     found, weights, evidence = torch.empty(0, dtype=torch.int64), torch.empty(0), {}
     if target is not None:
@@ -74,7 +85,8 @@ def label_target(
         with progress("labelling the target", len(target)) as advance:
             for block in blocks:
                 own_rows = standardised(target.subset(block))
-                result = Labeller(fitted, own_rows, known[block], tuning).label(strategy)
+                own_hints = None if hints is None else hints[block][:, classes].to(rows.device)
+                result = Labeller(fitted, own_rows, known[block], tuning, own_hints).label(strategy)
                 weights[block], found[block] = (part.cpu() for part in result.probabilities.max(1))
                 if block is blocks[0]:  # it decides for the others, which are like it
                     strategy, evidence = result.strategy, result.evidence
@@ -87,17 +99,8 @@ def label_target(
     matrix /= (rows @ matrix).var(0).mean().sqrt().clamp(min=1e-6) * spread
     middle = centre + rows.mean(0) * spread
     probe = (fitted.weight / spread).cpu(), fitted.logits(-centre[None] / spread)[0].cpu()
-    kind_labels = torch.from_numpy(classes), torch.from_numpy(concepts)
-    return TargetLabels(found, weights, *kind_labels, middle.cpu(), matrix.cpu(), probe, strategy, evidence)
-
-
-def _some_of_each(kinds: np.ndarray) -> np.ndarray:
-    """All rows of a small set. Of a large one, the first of each kind: packing has shuffled them."""
-    if len(kinds) <= BLOCK:
-        return np.arange(len(kinds))
-    order, sizes = np.argsort(kinds, kind="stable"), np.bincount(kinds)
-    places = np.arange(len(kinds)) - np.repeat(sizes.cumsum() - sizes, sizes)
-    return np.sort(order[places < np.maximum(_FEWEST_OF_A_KIND, sizes * BLOCK // len(kinds))[kinds[order]]])
+    kept = SourceMemory(*described, groups=torch.empty(0), meanings=torch.empty(0))
+    return TargetLabels(found, weights, *of_kinds, middle.cpu(), matrix.cpu(), probe, strategy, evidence, kept)
 
 
 def _nearest_kinds(rows: Tensor, labels: np.ndarray, sums: Tensor, classes: np.ndarray) -> Tensor:

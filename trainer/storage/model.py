@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, Field, ValidationError, model_validator
+from pydantic import BaseModel, Field, PositiveFloat, ValidationError, model_validator
 from safetensors import SafetensorError
 from safetensors.torch import load_file, save
 from torch import Tensor
@@ -24,7 +24,7 @@ from trainer.models.spec import ModelSpec
 from trainer.splits import Splits
 from trainer.storage.names import NAMES, read_names, write_names
 
-FORMAT_VERSION = 2  # version 1 lacks the checksums and other fields whose defaults say what it means
+FORMAT_VERSION = 3  # earlier ones lack fields whose defaults say what they mean, and version 1 the checksums
 WEIGHTS, DESCRIPTION = "model.safetensors", "model.json"
 _NEXT_WEIGHTS = ".next.safetensors"
 _MEND = "Copy the model folder again, or run its training command again to restore it from the last checkpoint."
@@ -50,10 +50,18 @@ class Description(BaseModel):
     """Whether scores leave those out. Published lists score them."""
     stored_features: bool = False
     """Whether the backbone was frozen, and its features read from the store."""
-    word_concepts: list[str] = []
-    """The labelled concepts that a text model labelled, wholly or where the table left them unknown."""
+    dropped_concepts: list[str] = []
+    """Discovered concepts that the method builds and the stored model lacks."""
+    temperature: PositiveFloat = 1.0
+    """Opening the model divides its logits by this, to calibrate its confidence."""
+    extras: dict[str, str] = {}
+    """The checksums of further files in the folder, by name."""
     given_names: dict[str, str] = {}
     """The user's names for discovered concepts, by the model's own names. Those in names.json take precedence."""
+
+    @property
+    def word_concepts(self) -> tuple[str, ...]:
+        return self.spec.word_concepts
 
     @model_validator(mode="after")
     def _is_usable(self) -> Self:
@@ -78,6 +86,7 @@ def describe_model(config: Config, method: Method, splits: Splits, step: int, st
         few_shot_images=splits.few_shot_ids().tolist(),
         drop_few_shot_images=splits.drop_overlap,
         stored_features=method.uses_stored_features,
+        dropped_concepts=list(method.model.dropped_concepts),
     )
 
 
@@ -137,7 +146,9 @@ def rebuild_model(
     try:
         settings = section.model_validate(description.settings)
         model = builder.build_model(dataclasses.replace(stored, network=network), settings)
+        model.drop_concepts(description.dropped_concepts)
         model.load_state_dict(weights)
+        model.divide_logits(description.temperature)
     except Exception as error:  # the backbones' libraries raise errors of many types on a bad value
         mend = f"Check that {method} is the code that trained it." if is_users_method(method) else _MEND
         raise InputError(

@@ -53,7 +53,7 @@ def open_run_data(run_dir: Path, description: Description, changes: dict[str, st
         with contextlib.chdir(folder):
             try:
                 check_paths(data)
-                splits = open_splits(data, needs_concept_labels=False)
+                splits = open_splits(data, needs_concept_labels=False, model=description.spec)
             except InputError as error:
                 problems.append(str(error))
                 continue
@@ -83,7 +83,7 @@ def _settings(run_dir: Path, changes: dict[str, str]) -> Data:
     given = {name: _from_here(str(value), "." if name == "root" else root) for name, value in changes.items()}
     # The model itself knows its few-shot images, whatever data the report is given.
     data = Data.model_validate(stored | given | {"shots": 0, "labelled": None, "validation": None})
-    if not data.source:
+    if not data.source and not stored.get("target"):  # a run that adapted without its source has none
         raise InputError(f"{file} does not say what the model was trained on. Give --source and --target.")
     return data
 

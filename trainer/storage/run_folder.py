@@ -45,7 +45,8 @@ _MAY_CHANGE = (
     "distributed.",
 )
 # Data may move. The fingerprints tell whether it is still the same.
-_DATA_PATHS = ("data.source", "data.target", "data.labelled", "data.validation", "data.concepts")
+_DATA_PATHS: tuple[str, ...] = ("data.source", "data.target", "data.labelled", "data.validation", "data.concepts")
+_DATA_PATHS += ("data.concept_words",)
 _SETTLED_LATER = ("backbone", "data.image_size", "network.pooling")
 
 

@@ -37,10 +37,15 @@ class Reader:
         with torch.random.fork_rng(devices=[]):
             return build_backbone(spec).requires_grad_(False)
 
+    @property
+    def scale(self) -> float:
+        return self.encoder.scale
+
     def problem(self) -> str | None:
         """Why the model cannot be had, if it cannot."""
+        cause = None
         try:
-            cause = None if self.encoder else None
+            _ = self.encoder
         except InputError as error:
             cause = str(error)
         return from_first_rank(cause) if self.how.across_ranks else cause

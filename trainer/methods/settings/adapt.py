@@ -12,6 +12,8 @@ class Settings(Section):
     """Let `text_model` read the class names as a second teacher; auto does if that works on the labelled images."""
     discovered: NonNegativeInt | None = None
     """Concepts to discover beside the labelled ones; by default as many as it takes to tell the classes apart."""
+    grouped: bool = True
+    """Discovered concepts are what groups of similar classes share. Otherwise training alone shapes them."""
     embedding_size: PositiveInt = 16
     """Size of each concept's positive and negative embedding."""
     lambda_c: NonNegativeFloat = 2.0

@@ -1,0 +1,45 @@
+"""What is kept of the source's features, so that a model can adapt again when the images are gone."""
+
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from trainer.objectives.labelling import class_sums
+
+_RECALLED = 8192
+
+
+class SourceMemory(NamedTuple):
+    """A Gaussian for each kind, of features of length 1, with one covariance for all. On the host."""
+
+    means: Tensor
+    counts: Tensor
+    covariance: Tensor
+    classes: Tensor
+    concepts: Tensor
+    """Of each kind: its class, and its labelled concepts, -1 where its images differ."""
+    agreement: Tensor
+    """How often neighbours were of one kind, which a Gaussian does not tell."""
+    groups: Tensor
+    """[classes, discovered]: each class's discovered concepts, -1 where they are left to training."""
+    meanings: Tensor
+    """`class_names.Names.meanings`, or empty."""
+
+    def recall(self) -> tuple[Tensor, Tensor]:
+        """Features like the source's, and their kinds: the same ones every time."""
+        share = min(4.0, _RECALLED / int(self.counts.sum()))
+        kinds = torch.arange(len(self.means)).repeat_interleave((self.counts * share).ceil().long().clamp(min=4))
+        variances, axes = torch.linalg.eigh(self.covariance.double())
+        root = (axes * variances.clamp(min=0).sqrt()) @ axes.T  # the symmetric one has no arbitrary signs
+        noise = torch.randn(len(kinds), len(root), generator=torch.Generator().manual_seed(0))
+        return F.normalize(self.means[kinds] + noise @ root.float(), dim=1), kinds
+
+
+def moments(features: Tensor, kinds: Tensor, count: int) -> tuple[Tensor, Tensor, Tensor]:
+    """The first three fields of a `SourceMemory`."""
+    counts = kinds.bincount(minlength=count)
+    means = class_sums(features, kinds, count) / counts.clamp(min=1)[:, None]
+    residuals = features - means[kinds]
+    return means.cpu(), counts.cpu(), (residuals.T @ residuals).cpu() / max(1, len(features) - count)
