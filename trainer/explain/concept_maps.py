@@ -1,0 +1,123 @@
+"""Where in an image a concept is: gradient times activation, in the last layer whose places reach the concept.
+
+That layer is a convolutional network's last map, and in a ViT the patches as the class token last reads them.
+"""
+
+import contextlib
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from scipy.ndimage import gaussian_filter
+from torch import Tensor, nn
+
+from trainer.models.backbone import Backbone
+from trainer.models.classifier import Classifier
+
+MARKED_SHARE = 0.2
+_DECIDING = 3
+_COARSEST_SIDE = 4
+_BLUR = 1 / 22  # of the side: attention is spiky, and this is 0.7 of a patch in a grid of 16
+_SATURATED, _MOST_HALVINGS = 1e-3, 12
+
+
+class Trace:
+    """One image's pass through a model, kept so that any concept can be followed back to its places."""
+
+    @torch.inference_mode(False)
+    @torch.enable_grad()
+    def __init__(self, model: Classifier, pixels: Tensor) -> None:
+        self._model, self._size = model, pixels.shape[-1]
+        with _recording(model) as layers:
+            self._code = model.encode(pixels.clone().requires_grad_())  # a frozen backbone would record no graph
+        self._layers = sorted(layers, key=lambda layer: _as_grid(layer).shape[1] < _COARSEST_SIDE)
+        self.code = self._code.detach()
+        with torch.no_grad():
+            self.prediction = model.decide(self.code)
+
+    @torch.inference_mode(False)
+    @torch.enable_grad()
+    def map_of(self, column: int) -> np.ndarray:
+        """float32 [size, size]: 1 where the image speaks most for the concept, and 0 where it does not."""
+        return _enlarged(_evidence(_unsaturated(self._model, self._code, column), self._layers), self._size)
+
+    @torch.no_grad()
+    def deciding_concepts(self) -> list[int]:
+        """The few present concepts that give most to the class. There is always one, if need be an absent one."""
+        contributions, _ = self._model.contributions(self.code, int(self.prediction.logits.argmax()))
+        is_present = self.prediction.concepts[0] >= (0.5 if self._model.concepts_are_probabilities else 0)
+        order = contributions.argsort(descending=True, stable=True)
+        first, *others = order[is_present[order]].tolist() or order[:1].tolist()
+        return [first, *(column for column in others if contributions[column] > 0)][:_DECIDING]
+
+
+def marked(concept_map: np.ndarray) -> np.ndarray:
+    """The fifth of the image that speaks most for the concept, or less if less does."""
+    return concept_map > np.quantile(concept_map, 1 - MARKED_SHARE)
+
+
+@contextlib.contextmanager
+def _recording(model: Classifier) -> Iterator[list[Tensor]]:
+    """Gives a list that afterwards holds the outputs that have places: backbone by backbone, the last first."""
+    layers: list[Tensor] = []
+    recorded: list[list[Tensor]] = []
+    with contextlib.ExitStack() as hooks:
+        for backbone in (module for module in model.modules() if isinstance(module, Backbone)):
+            outputs: list[Tensor] = []
+            recorded.append(outputs)
+
+            def record(_module: nn.Module, _inputs: Any, output: Any, outputs: list[Tensor] = outputs) -> None:
+                output = output[0] if isinstance(output, tuple) and output else output
+                if isinstance(output, Tensor) and output.requires_grad and _has_places(output):
+                    outputs.append(output)
+
+            # Only blocks and norms: the layers inside attention hold keys and weights, which are not laid out so.
+            for module in backbone.net.modules():
+                if any(True for _ in module.children()) or "Norm" in type(module).__name__:
+                    hooks.enter_context(module.register_forward_hook(record))
+        yield layers
+    layers += [output for outputs in recorded for output in reversed(outputs)]
+
+
+def _has_places(output: Tensor) -> bool:
+    if output.ndim not in (3, 4) or len(output) != 1:
+        return False
+    _, rows, columns = _as_grid(output).shape
+    return rows == columns > 1
+
+
+def _as_grid(output: Tensor) -> Tensor:
+    """[channels, rows, columns], from tokens or from a map with its channels first or last."""
+    if output.ndim == 3:
+        side = math.isqrt(output.shape[1])  # class and register tokens come first
+        return output[0, -(side**2) :].T.unflatten(1, (side, side))
+    return output[0] if output.shape[2] == output.shape[3] else output[0].permute(2, 0, 1)
+
+
+def _unsaturated(model: Classifier, code: Tensor, column: int) -> Tensor:
+    """A probability of 1 has no gradient. A shrunken code has the same direction, and a logit nearer to 0."""
+    for halvings in range(_MOST_HALVINGS):
+        value = model.decide(code / 2**halvings).concepts[0, column]
+        if not model.concepts_are_probabilities or _SATURATED < value < 1 - _SATURATED:
+            break
+    return value
+
+
+def _evidence(concept: Tensor, layers: list[Tensor]) -> np.ndarray:
+    """For each place, how far the concept would fall, to first order, if it were like the image's mean place."""
+    for layer in layers if concept.requires_grad else ():
+        (gradient,) = torch.autograd.grad(concept, layer, retain_graph=True, allow_unused=True)
+        if gradient is not None and _as_grid(gradient).any():
+            activations = _as_grid(layer.detach()).double()
+            products = (activations - activations.mean((1, 2), keepdim=True)) * _as_grid(gradient)
+            return products.sum(0).cpu().numpy()
+    return np.zeros((1, 1))
+
+
+def _enlarged(grid: np.ndarray, size: int) -> np.ndarray:
+    smooth = torch.from_numpy(gaussian_filter(grid, _BLUR * len(grid), mode="nearest"))
+    positive = F.interpolate(smooth[None, None], (size, size), mode="bilinear")[0, 0].clamp(min=0)
+    return (positive / positive.max()).nan_to_num().float().numpy()
