@@ -3,33 +3,18 @@
 from dataclasses import dataclass
 
 import numpy as np
-import torch
-import torch.nn.functional as F
 from sklearn.decomposition import PCA
 from sklearn.linear_model import LogisticRegression
 from sklearn.manifold import TSNE
 from sklearn.model_selection import cross_val_score
 
-from data_shards import ImageSet, eval_batches
+from data_shards import ImageSet
 from trainer.errors import InputError
 from trainer.evaluation.metrics import collapse_warning
-from trainer.prediction import BATCH_SIZE, StoredModel
+from trainer.explain.survey import SAMPLE, Domain, head_of, survey
+from trainer.prediction import StoredModel
 
-SAMPLE = 600
 FEWEST_IMAGES = 10
-
-
-@dataclass(frozen=True)
-class Domain:
-    """The model's view of a sample of one domain."""
-
-    images: ImageSet
-    probabilities: np.ndarray
-    concepts: np.ndarray
-    features: np.ndarray
-    ideal_probabilities: np.ndarray
-    """With every known concept set to its true value; so are `ideal_features`."""
-    ideal_features: np.ndarray
 
 
 @dataclass(frozen=True)
@@ -51,6 +36,11 @@ def diagnose(predictor: StoredModel, source: ImageSet, target: ImageSet) -> Diag
     if not len(source):
         raise InputError(f"{source.title} has no class labels. Give the labelled source images.")
     ours, theirs = look_at(predictor, source), look_at(predictor, predictor.aligned(target.without_labels()))
+    return compare(predictor, ours, theirs, source.labels)
+
+
+def compare(predictor: StoredModel, ours: Domain, theirs: Domain, source_labels: np.ndarray) -> Diagnosis:
+    """The diagnosis from samples of the source and the target that have been looked at."""
     truth = ours.images.concepts
     source_error = concept_error = None
     if predictor.model.labelled_concepts and (truth >= 0).any():
@@ -58,22 +48,12 @@ def diagnose(predictor: StoredModel, source: ImageSet, target: ImageSet) -> Diag
         differences = np.where(truth >= 0, ours.concepts[:, : truth.shape[1]] - truth, 0)
         concept_error = float(np.linalg.norm(differences, axis=1).mean())
     divergence = proxy_distance(ours.ideal_features, theirs.features)
-    warning = collapse_warning(theirs.probabilities, source.labels, predictor.class_names)
+    warning = collapse_warning(theirs.probabilities, source_labels, predictor.class_names)
     return Diagnosis(ours, theirs, source_error, concept_error, divergence, warning)
 
 
-@torch.no_grad()
 def look_at(predictor: StoredModel, images: ImageSet) -> Domain:
-    images = images.subset(np.arange(min(len(images), SAMPLE)))  # packing shuffles, so this is a fair sample
-    model, parts = predictor.model, []
-    for batch in eval_batches(images, predictor.view, BATCH_SIZE, device=predictor.device):
-        code = model.encode(batch.views["eval"])
-        own = ideal = model.decide(code)
-        if model.labelled_concepts and batch.concepts is not None:
-            truth = F.pad(batch.concepts, (0, own.concepts.shape[1] - model.labelled_concepts), value=-1)
-            ideal = model.decide(code, truth.clamp(min=0), truth >= 0)
-        parts.append((own.logits.softmax(1), own.concepts, own.features, ideal.logits.softmax(1), ideal.features))
-    return Domain(images, *(torch.cat(column).cpu().numpy() for column in zip(*parts, strict=True)))
+    return survey(predictor, head_of(images, SAMPLE)).sample
 
 
 def proxy_distance(first: np.ndarray, second: np.ndarray) -> float | None:
@@ -95,9 +75,8 @@ def map_points(diagnosis: Diagnosis) -> tuple[np.ndarray, np.ndarray] | None:
     features = np.concatenate([diagnosis.source.features, diagnosis.target.features])
     if len(features) < FEWEST_IMAGES or np.ptp(features, axis=0).max() == 0:
         return None
-    embedding = TSNE(
-        perplexity=min(30, len(features) // 4), init="pca" if features.shape[1] > 1 else "random", random_state=0
-    )
+    start = "pca" if features.shape[1] > 1 else "random"
+    embedding = TSNE(perplexity=min(30, len(features) // 4), init=start, angle=0.8, random_state=0)  # wide is quick
     points = embedding.fit_transform(_reduced(features, 32))
     return points[: len(diagnosis.source.features)], points[len(diagnosis.source.features) :]
 

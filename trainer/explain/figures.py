@@ -9,6 +9,9 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
 from PIL import Image
 
+from data_shards import ImageSet
+from trainer.evaluation.prototypes import thumbnail
+
 COLOURS = {"source": "#2563a8", "target": "#d9741a"}
 _ORDERS = {"random": "in random order", "by_group": "group by group", "least_certain_first": "least certain first"}
 
@@ -17,6 +20,22 @@ def picture_url(image: Image.Image) -> str:
     stream = io.BytesIO()
     image.save(stream, "JPEG", quality=88)
     return _url(stream, "jpeg")
+
+
+def small_picture_url(image: Image.Image) -> str:
+    """For the many thumbnails, where it takes half of JPEG's bytes."""
+    stream = io.BytesIO()
+    image.save(stream, "WEBP", quality=75, method=2)
+    return _url(stream, "webp")
+
+
+def caption_of(images: ImageSet, row: int) -> dict[str, Any]:
+    label = images.labels[row]
+    return {"file": images.name(row), "truth": images.class_names[label] if label >= 0 else None}
+
+
+def thumbnail_of(images: ImageSet, row: int, side: int) -> dict[str, Any]:
+    return caption_of(images, row) | {"url": small_picture_url(thumbnail(images, row, side))}
 
 
 def figure_url(figure: Figure) -> str:

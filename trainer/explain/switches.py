@@ -22,12 +22,16 @@ def switch_levels(predictor: StoredModel, source_concepts: np.ndarray) -> np.nda
 
 @torch.no_grad()
 def switchboard(predictor: StoredModel, pixels: Tensor, levels: np.ndarray) -> dict[str, Any]:
+    return switchboard_of_code(predictor, predictor.model.encode(pixels.to(predictor.device)), levels)
+
+
+@torch.no_grad()
+def switchboard_of_code(predictor: StoredModel, code: Tensor, levels: np.ndarray) -> dict[str, Any]:
     """The concepts that move one image's answer most, and the answers when any of them are flipped.
 
     Bit i of a row's number in `answers` says that switch i is flipped; the others keep the model's own value.
     """
     model, device = predictor.model, predictor.device
-    code = model.encode(pixels.to(device))
     own = model.decide(code)
     off, on = torch.tensor(levels, dtype=torch.float32, device=device)
     is_on = own.concepts[0] >= (off + on) / 2

@@ -1,0 +1,49 @@
+"""What a run wrote about itself in metrics.json. Every part may be absent."""
+
+from pydantic import BaseModel, ValidationError
+
+from trainer.errors import InputError
+from trainer.prediction import StoredModel
+
+
+class _ClassNames(BaseModel):
+    said: str | None = None
+
+
+class _Adaptation(BaseModel):
+    verdict: str | None = None
+    summary: str | None = None
+    advice: str | None = None
+    estimated_accuracy: float | None = None
+    accuracy_range: tuple[float, float] | None = None
+    class_names: _ClassNames | None = None
+
+
+class _Words(BaseModel):
+    text_model: str | None = None
+    warnings: list[str] = []
+
+
+class _UnlabelledTarget(BaseModel):
+    never_predicted: list[str] = []
+    warning: str | None = None
+
+
+class Findings(BaseModel):
+    selected_step: int | None = None
+    adaptation: _Adaptation = _Adaptation()
+    words: _Words = _Words()
+    unlabelled_target: _UnlabelledTarget = _UnlabelledTarget()
+
+
+def read_findings(predictor: StoredModel, target_is_the_runs: bool) -> Findings:
+    """Without what was found about other images, or about the weights of another step."""
+    file = predictor.run_dir / "metrics.json"
+    try:
+        findings = Findings.model_validate(predictor.metrics) if file.is_file() else Findings()
+    except ValidationError as error:
+        place = ".".join(map(str, error.errors()[0]["loc"]))
+        raise InputError(f"{file} is damaged at {place}. Restore it, or remove it to report without it.") from error
+    if target_is_the_runs and findings.selected_step in (None, predictor.description.step):
+        return findings
+    return Findings(words=findings.words, adaptation=_Adaptation(class_names=findings.adaptation.class_names))
