@@ -14,11 +14,13 @@ import trainer
 from benchmarks.workload import make_trainer
 from data_shards import open_images
 from tests.small_baselines import BASELINES, UNDER_ZERO
-from tests.support import CLASSES, TEST_IMAGES, assert_same_state, checkpoints_of, flags, run
+from tests.support import CLASSES, TEST_IMAGES, assert_same_state, checkpoints_of, flags, run, spec
 from trainer.cli import main
 from trainer.errors import InputError
 from trainer.files import remove
 from trainer.methods import method_files
+from trainer.models.backbones import build_backbone
+from trainer.models.clip import concept_vectors
 
 WITH_REPORT = (
     "dann_concepts",
@@ -144,12 +146,14 @@ def clip_folder(tmp_path_factory):
     return folder
 
 
-def test_zero_shot_gives_clips_own_logits_without_the_clip_folder(task, tmp_path, clip_folder):
+@pytest.mark.parametrize("pooling", ["published", "hidden_state"])
+def test_zero_shot_gives_clips_own_logits_without_the_clip_folder(task, tmp_path, clip_folder, pooling):
     from transformers import AutoTokenizer, CLIPModel
 
     moved = shutil.copytree(clip_folder, tmp_path / "clip")
     settings = {"method": "zero_shot", "backbone": moved, "steps": 1, "network.mean": 0, "network.std": 1}
-    assert run(task, tmp_path / "run", settings | {"data.target": "null"})["target"]["n"] == TEST_IMAGES
+    settings |= {"data.target": "null", "network.pooling": pooling}
+    assert run(task, tmp_path / "run", settings)["target"]["n"] == TEST_IMAGES
     shutil.rmtree(moved)
     model, pixels = trainer.load(tmp_path / "run"), torch.rand(3, 3, 16, 16)
     assert set(model.class_names) == set(CLASSES)
@@ -158,6 +162,20 @@ def test_zero_shot_gives_clips_own_logits_without_the_clip_folder(task, tmp_path
     expected = CLIPModel.from_pretrained(clip_folder)(**tokens, pixel_values=pixels).logits_per_image
     assert expected.std(1).min() > 1e-3
     torch.testing.assert_close(model.model(pixels).logits, expected, atol=1e-4, rtol=1e-4)
+
+
+@torch.no_grad()
+def test_text_concepts_score_as_clips_own_embeddings_do(clip_folder):
+    from transformers import AutoTokenizer, CLIPModel
+
+    described, pixels = spec(backbone=str(clip_folder), mean=0, std=1), torch.rand(6, 3, 16, 16)
+    described = dataclasses.replace(described, concept_names=("round", "coat::long"))
+    backbone, clip = build_backbone(described).eval(), CLIPModel.from_pretrained(clip_folder)
+    tokens = AutoTokenizer.from_pretrained(clip_folder)(["a round", "a long coat"], padding=True, return_tensors="pt")
+    whole = clip(**tokens, pixel_values=pixels)
+    expected = clip.visual_projection(clip.vision_model(pixels).pooler_output) @ whole.text_embeds.T
+    scores = backbone(pixels) @ concept_vectors(backbone, described, "a {}").T
+    torch.testing.assert_close(scores / scores.norm(dim=0), expected / expected.norm(dim=0))
 
 
 def test_conda_takes_the_surer_of_clips_and_the_probes_labels(task, clip_folder):

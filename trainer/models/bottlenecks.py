@@ -37,19 +37,24 @@ class PostHocBottleneck(Classifier):
     """A linear head on the distances of a frozen backbone's features from one plane per concept.
 
     A concept's "probability" is a fixed squashing of its plane's decision value, 0.05 and 0.95 on the two margins.
-    Setting it to 0 or 1 puts the image on that margin.
+    Setting it to 0 or 1 puts the image on that margin. Planes from text have no margins of their own, so
+    `from_text` adds each concept's middle and margin, which the class does not depend on.
     """
 
     class_reads_concepts = True
     SHARPNESS = 3.0
+    middles: Tensor | None
+    margins: Tensor | None
 
-    def __init__(self, spec: ModelSpec, residual_concepts: int = 0) -> None:
+    def __init__(self, spec: ModelSpec, residual_concepts: int = 0, from_text: bool = False) -> None:
         super().__init__()
         self.concept_names = spec.concept_names + discovered_names(residual_concepts, taken=spec.concept_names)
         self.labelled_concepts = spec.concepts
         self.backbone = build_backbone(spec).requires_grad_(False).eval()
         self.planes = nn.Linear(self.backbone.width, spec.concepts)
         self.head = nn.Linear(spec.concepts, spec.classes)
+        self.register_buffer("middles", torch.zeros(spec.concepts) if from_text else None)
+        self.register_buffer("margins", torch.ones(spec.concepts) if from_text else None)
         self.residual_planes = self.residual_head = None
         if residual_concepts:
             self.residual_planes = nn.Linear(self.backbone.width, residual_concepts, bias=False)
@@ -78,10 +83,14 @@ class PostHocBottleneck(Classifier):
         return torch.cat([head.weight for head in heads], 1)
 
     def decide(self, code: Tensor, override: Tensor | None = None, mask: Tensor | None = None) -> Prediction:
-        slopes = self.SHARPNESS * F.pad(self._lengths(), (0, code.shape[1] - self.labelled_concepts), value=1)
-        concepts = replace_where((code * slopes).sigmoid(), override, mask)
+        residual = (0, code.shape[1] - self.labelled_concepts)
+        slopes = self.SHARPNESS * F.pad(
+            self._lengths() if self.margins is None else 1 / self.margins, residual, value=1
+        )
+        middles = 0 if self.middles is None else F.pad(self.middles, residual)
+        concepts = replace_where(((code - middles) * slopes).sigmoid(), override, mask)
         if override is not None:
-            code = replace_where(code, override.logit().clamp(-self.SHARPNESS, self.SHARPNESS) / slopes, mask)
+            code = replace_where(code, middles + override.logit().clamp(-self.SHARPNESS, self.SHARPNESS) / slopes, mask)
         return Prediction(F.linear(code, self._head_weight(), self.head.bias), concepts, code)
 
     def contributions(self, code: Tensor, label: int) -> tuple[Tensor, Tensor]:

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable
+from typing import Protocol
 
 import numpy as np
 import torch
@@ -10,9 +11,55 @@ from torch import Tensor
 
 from trainer.errors import InputError
 from trainer.models.bottlenecks import PostHocBottleneck
+from trainer.models.clip import concept_vectors
+from trainer.models.spec import ModelSpec
 
 _log = logging.getLogger(__name__)
 NO_ZERO = "writes fitted concept vectors into its parameters, of which DeepSpeed keeps a copy of its own"
+_MOST_IMAGES_FOR_MARGINS = 10_000
+
+
+class PlaneSettings(Protocol):
+    examples: int
+    svm_c: float
+    concept_prompt: str | None
+
+
+class Planes:
+    """Gives a model its planes: from the concepts' names if there is a prompt for them, and otherwise from SVMs."""
+
+    def __init__(self, model: PostHocBottleneck, spec: ModelSpec, settings: PlaneSettings) -> None:
+        self.names, self.settings = spec.concept_names, settings
+        prompt = settings.concept_prompt
+        self.vectors = concept_vectors(model.backbone, spec, prompt) if prompt else None
+
+    def read_labels(self, concepts: np.ndarray, seed: int) -> None:
+        self.concepts = concepts
+        if self.vectors is None:
+            self.examples = choose_examples(concepts, self.names, self.settings.examples, seed)
+
+    def fit(self, model: PostHocBottleneck, sweep: Callable[..., Tensor]) -> None:
+        if self.vectors is None:
+            fit_planes(model, sweep, self.examples, self.settings.svm_c)
+            return
+        assert model.middles is not None and model.margins is not None
+        model.planes.weight.copy_(self.vectors)
+        model.planes.bias.zero_()
+        rows = np.arange(0, len(self.concepts), -(-len(self.concepts) // _MOST_IMAGES_FOR_MARGINS))
+        scores = sweep("source", model.encode, rows)[:, : len(self.names)].cpu()
+        middles, margins = middles_and_margins(scores, torch.from_numpy(self.concepts[rows]))
+        model.middles.copy_(middles)
+        model.margins.copy_(margins)
+
+
+def middles_and_margins(scores: Tensor, concepts: Tensor) -> tuple[Tensor, Tensor]:
+    """Halfway between each concept's mean scores where it is present and absent, and how far those lie from there.
+
+    A name may hardly separate them, so a margin is at least the scores' spread. Without labels, the middle is the mean.
+    """
+    present, absent = ((scores * (concepts == value)).sum(0) / (concepts == value).sum(0) for value in (1, 0))
+    middles, margins = (present + absent) / 2, (present - absent) / 2
+    return middles.where(middles.isfinite(), scores.mean(0)), margins.fmax(scores.std(0, correction=0)).clamp(min=1e-6)
 
 
 def choose_examples(concepts: np.ndarray, names: tuple[str, ...], count: int, seed: int) -> list[np.ndarray]:

@@ -17,7 +17,7 @@ from trainer.methods.settings.conda import Settings
 from trainer.models.bottlenecks import PostHocBottleneck
 from trainer.models.clip import ZeroShotHead
 from trainer.models.spec import ModelSpec
-from trainer.objectives.post_hoc import choose_examples, elastic_net, fit_planes
+from trainer.objectives.post_hoc import Planes, elastic_net
 from trainer.objectives.supervised import at_least_float32, class_loss, labels_of
 
 _STRONGEST, _IMAGES_PER_CLASS = 10, 100
@@ -43,6 +43,7 @@ class Conda(Method):
     def __init__(self, spec: ModelSpec, settings: Settings) -> None:
         super().__init__(spec, settings)
         self.uses_stored_features = settings.stored_features
+        self.planes = Planes(self.model, spec, settings)
         self.probe = nn.Linear(self.model.backbone.width, spec.classes)
         self.zero_shot = None
         if settings.prompt:
@@ -54,7 +55,7 @@ class Conda(Method):
 
     @classmethod
     def build_model(cls, spec: ModelSpec, settings: Settings) -> PostHocBottleneck:
-        return PostHocBottleneck(spec, settings.residual_concepts)
+        return PostHocBottleneck(spec, settings.residual_concepts, from_text=bool(settings.concept_prompt))
 
     def streams(self) -> dict[StreamName, Need]:
         return {"source": Need(), "target": Need()}
@@ -64,7 +65,7 @@ class Conda(Method):
 
     def setup(self, images: Mapping[str, ImageSet], view: View, seed: int) -> dict[str, Any]:
         source = images["source"]
-        self.examples = choose_examples(source.concepts, self.spec.concept_names, self.settings.examples, seed)
+        self.planes.read_labels(source.concepts, seed)
         self.classmates = [
             np.flatnonzero(source.labels == label)[:_IMAGES_PER_CLASS] for label in range(len(self.means))
         ]
@@ -73,7 +74,7 @@ class Conda(Method):
     def before_step(self, step: Step) -> None:
         if step.index:
             return
-        fit_planes(self.model, step.sweep, self.examples, self.settings.svm_c)
+        self.planes.fit(self.model, step.sweep)
         self.source_planes.copy_(self.model.planes.weight)
         scores = step.sweep("source", self.model.encode, np.concatenate(self.classmates), "train")[
             :, : self.spec.concepts

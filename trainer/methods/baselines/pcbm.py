@@ -1,4 +1,4 @@
-"""A post-hoc concept bottleneck: an SVM for each concept on a frozen backbone, then a sparse linear head."""
+"""A post-hoc concept bottleneck: an SVM or a text for each concept on a frozen backbone, then a sparse linear head."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -8,7 +8,7 @@ from trainer.methods.base import Batches, Losses, Method, Need, Step, StreamName
 from trainer.methods.settings.pcbm import Settings
 from trainer.models.bottlenecks import PostHocBottleneck
 from trainer.models.spec import ModelSpec
-from trainer.objectives.post_hoc import NO_ZERO, choose_examples, elastic_net, fit_planes
+from trainer.objectives.post_hoc import NO_ZERO, Planes, elastic_net
 from trainer.objectives.supervised import accuracy, class_loss, labels_of
 
 
@@ -21,10 +21,11 @@ class Pcbm(Method):
     def __init__(self, spec: ModelSpec, settings: Settings) -> None:
         super().__init__(spec, settings)
         self.uses_stored_features = settings.stored_features
+        self.planes = Planes(self.model, spec, settings)
 
     @classmethod
     def build_model(cls, spec: ModelSpec, settings: Settings) -> PostHocBottleneck:
-        model = PostHocBottleneck(spec)
+        model = PostHocBottleneck(spec, from_text=bool(settings.concept_prompt))
         model.planes.requires_grad_(False)
         return model
 
@@ -32,13 +33,12 @@ class Pcbm(Method):
         return {"source": Need()}
 
     def setup(self, images: Mapping[str, ImageSet], view: View, seed: int) -> dict[str, Any]:
-        concepts = images["source"].concepts
-        self.examples = choose_examples(concepts, self.spec.concept_names, self.settings.examples, seed)
+        self.planes.read_labels(images["source"].concepts, seed)
         return {}
 
     def before_step(self, step: Step) -> None:
         if step.index == 0:
-            fit_planes(self.model, step.sweep, self.examples, self.settings.svm_c)
+            self.planes.fit(self.model, step.sweep)
 
     def forward(self, batches: Batches, step: Step) -> Losses:
         logits, labels = self.model(batches["source"].views["train"]).logits, labels_of(batches["source"])

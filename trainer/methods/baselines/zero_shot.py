@@ -1,4 +1,4 @@
-"""CLIP zero-shot: the class whose prompt lies nearest to the image. Nothing is trained, so one step is enough."""
+"""CLIP or SigLIP zero-shot: the class whose prompt lies nearest to the image. Nothing is trained: one step will do."""
 
 from collections.abc import Mapping
 
@@ -20,6 +20,7 @@ class ZeroShot(Method):
 
     def __init__(self, spec: ModelSpec, settings: Settings) -> None:
         super().__init__(spec, settings)
+        self.uses_stored_features = settings.stored_features
         assert isinstance(self.model.head, ZeroShotHead)
         self.model.head.read_prompts(spec, settings.prompt)
 
