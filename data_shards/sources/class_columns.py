@@ -25,6 +25,8 @@ from data_shards.sources.labels import check_distinct_names, concept_values, num
 from data_shards.sources.text import Table
 
 _NEARLY_ALL = 0.9
+# The apostrophe by which our own tables keep a spreadsheet from running a class such as +ve as a formula.
+_SHIELDED = re.compile(r"^'(?=[=+@-])")
 _NO_CLASS_HEADINGS = ("unlabeled", "unlabelled")
 
 
@@ -60,7 +62,10 @@ def class_columns(table: Table, paths: int, layout: Layout, coding: Coding) -> l
 def read_classes(table: Table, columns: Sequence[int], coding: Coding) -> tuple[np.ndarray, tuple[str, ...]]:
     """Labels and class names. A one-hot row without any class is unlabelled."""
     if len(columns) == 1:
-        return number_classes(table.cells(columns[0]), table.path)
+        labels, names = number_classes(table.cells(columns[0]), table.path)
+        if not any(map(_SHIELDED.match, names)):
+            return labels, names
+        return number_classes([_SHIELDED.sub("", cell) for cell in table.cells(columns[0])])
     check_distinct_names(table, table.names(columns))
     chosen = np.full(len(table.rows), -1)
     for column in columns:

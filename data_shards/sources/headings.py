@@ -21,6 +21,8 @@ CLASS_NUMBER_HEADINGS = tuple(
 # These give the classes only in a table that has none of the above.
 SUBJECT_HEADINGS = ("category name", "classes", "ground truth", "diagnosis", "dx", "species", "breed", "choice")
 PART_HEADINGS = ("split", "domain")
+# What a sheet of images to label shows beside its paths and labels. A guess must never pass for a label.
+ADVICE_HEADINGS = ("model_guess", "model_confidence", "original_name")
 OTHER_HEADINGS = (
     *("", "id", "index", "unnamed 0", "row", "img id", "image id", "fold", "kfold", "width", "height"),
     *("note", "notes", "comment", "comments", "remark", "remarks", "description", "source", "url", "date"),

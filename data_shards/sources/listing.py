@@ -1,9 +1,9 @@
 """What every reader returns: images by reference, with their names, labels and concepts."""
 
 import os
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -73,6 +73,8 @@ class Listing:
     class_names: tuple[str, ...]
     concepts: Concepts
     notes: tuple[str, ...] = ()
+    originals: Mapping[int, int] = field(default_factory=dict)
+    """For images that were copied out of a packed set: from a copy's content id to its original's."""
 
     @staticmethod
     def of_files(
@@ -117,7 +119,14 @@ class Listing:
             class_names,
             Concepts(concept_names, tuple(groups[name] for name in concept_names), np.concatenate(values)),
             tuple(dict.fromkeys(note for listing in listings for note in listing.notes)),
+            {copy: original for listing in listings for copy, original in listing.originals.items()},
         )
+
+    def identified(self, content_ids: np.ndarray) -> np.ndarray:
+        """The files' content ids, with each copy's replaced by its original's."""
+        if not self.originals:
+            return content_ids
+        return np.array([self.originals.get(own, own) for own in content_ids.tolist()], np.uint64)
 
     def full_names(self) -> Iterable[tuple[str, str]]:
         """Each image's origin and name."""

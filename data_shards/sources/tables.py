@@ -15,7 +15,15 @@ from data_shards.sources.cells import Coding
 from data_shards.sources.class_columns import class_columns, read_classes
 from data_shards.sources.concept_columns import concept_columns, read_concept_columns
 from data_shards.sources.concept_columns import is_yes_or_no as is_yes_or_no
-from data_shards.sources.headings import CLASS_HEADINGS, NAMES_SHOWN, PART_HEADINGS, PATH_HEADINGS, matching
+from data_shards.sources.copies import read_originals
+from data_shards.sources.headings import (
+    ADVICE_HEADINGS,
+    CLASS_HEADINGS,
+    NAMES_SHOWN,
+    PART_HEADINGS,
+    PATH_HEADINGS,
+    matching,
+)
 from data_shards.sources.labels import is_first_row
 from data_shards.sources.listing import Listing
 from data_shards.sources.paths import find_files, normal_path
@@ -39,7 +47,8 @@ def read_image_table(
 def listing_and_account(file: Path, folders: Sequence[Path], part: str | None, layout: Layout) -> tuple[Listing, str]:
     """The table's images, and a line that says how they were read."""
     whole = _with_header(read_table(file, (*PATH_HEADINGS, *layout.names("image_column"))))
-    table, coding = whole.without(matching(whole.header, layout.names("ignore_columns"))), Coding(layout)
+    advice = set(matching(whole.header, ADVICE_HEADINGS)) - set(matching(whole.header, layout.names("label_column")))
+    table, coding = whole.without([*advice, *matching(whole.header, layout.names("ignore_columns"))]), Coding(layout)
     if part in UNLABELLED_PARTS and not _is_in_part(table, part).any():
         part, layout = None, replace(layout, label_column=())
     if (paths := path_column(table, layout)) is None and (paths := table.column(_ID_HEADINGS)) is None:
@@ -62,6 +71,7 @@ def listing_and_account(file: Path, folders: Sequence[Path], part: str | None, l
     kept = is_first_row(file, table.rows.lines, names, lambda row: (labels[row], concepts.values[row].tobytes()))
     kept_concepts = concepts if kept.all() else replace(concepts, values=concepts.values[kept])
     listing = Listing.of_files(folder, list(compress(names, kept)), labels[kept], class_names, kept_concepts)
+    listing = replace(listing, originals=_originals(folder, names))
 
     one_hot = "the one-hot columns " * (len(classes) > 1)
     account = [
@@ -72,6 +82,11 @@ def listing_and_account(file: Path, folders: Sequence[Path], part: str | None, l
         ignored_in(whole, used),
     ]
     return listing, f"{file}: {'; '.join(account)}"
+
+
+def _originals(folder: Path, names: Sequence[str]) -> dict[int, int]:
+    inner = {name.partition("/")[0] for name in names if "_images/" in name}
+    return {copy: original for name in inner for copy, original in read_originals(folder / name).items()}
 
 
 def ignored_in(table: Table, used: Collection[str]) -> str:
