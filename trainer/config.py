@@ -77,8 +77,8 @@ class Data(Section):
     """Labelled target images per class, drawn from `data.target`; 0: none."""
     validation_shots: NonNegativeInt = 3
     """Further target images per class drawn for validation, when `data.shots` is set."""
-    labelled: str | None = None
-    """A published list of labelled target images, used in place of a draw."""
+    labelled: str | list[str] | None = None
+    """Labelled target images, such as a published list or the files of `suggest`, used in place of a draw."""
     validation: str | None = None
     """A published list of target validation images, used in place of a draw."""
     drop_overlap: bool = False

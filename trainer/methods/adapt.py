@@ -29,6 +29,8 @@ from trainer.objectives.target_labels import TargetLabels, label_target
 
 _log = logging.getLogger(__name__)
 _DROPOUT_MASKS = 1024
+_GROUP_DOUBT = 0.1
+"""Concepts that are trained to 0 and 1 say too little of a hard image, which costs over a point on new ones."""
 _SAID = {
     "probe": "as a linear probe does, since nothing bolder is supported",
     "centres": "by a linear probe and its own class centres, since its neighbour graph would mislead",
@@ -100,11 +102,13 @@ class Adapt(Method):
         if not self.keeps_head:
             whitening.centre.copy_(found.centre)
             whitening.matrix.copy_(found.matrix)
+            self.model.start_from_groups(groups, first=self.spec.concepts)
         # Where the target is the source's own domain, fitting the labelled images counts for more than reach.
         has_moved = found.evidence.get("distance", math.inf) >= Tuning.least_distance
         rate = self.settings.dropout / (1 if has_moved else 2)
         self._keep(False, masks=(self._draws >= rate) / (1 - rate))
-        self._keep(True, kinds=found.kinds, weights=found.weights, groups=groups)
+        self._keep(True, kinds=found.kinds, weights=found.weights)
+        self._keep(True, groups=torch.where(groups < 0, -1, groups.clamp(_GROUP_DOUBT, 1 - _GROUP_DOUBT)))
         self._keep(True, kind_classes=found.classes, kind_concepts=found.concepts)
         if "source" not in images:
             recalled, kinds = self.memory.recall()
@@ -121,6 +125,7 @@ class Adapt(Method):
         self._keep(False, kinds_of_classes=F.one_hot(found.classes, self.spec.classes).float())
         _log.info("The target is labelled %s.", _SAID[found.strategy])
         facts = {"strategy": found.strategy, **found.evidence, "class_names": self.names.facts}
+        self.names = Names(self.names.facts)  # frees the text model's features
         return {"adaptation": facts}
 
     def _label(self, images: Mapping[str, ImageSet], features: Features) -> TargetLabels:
@@ -218,7 +223,9 @@ class Adapt(Method):
             return at_least_float32(self.model.head(self.model.mix(code, given, everywhere)[0]))
 
         with_predicted = answer(concepts)
-        with_true = answer(torch.where(truth >= 0, truth, concepts))
+        with_true = with_predicted
+        if self.spec.concepts > len(self.spec.word_concepts):  # a table's labels; a guess is no truer than the model's
+            with_true = answer(torch.where((truth == 0) | (truth == 1), truth, concepts))
         swap = self._class_loss(with_true, labels[:, 0].long(), weights[:, 0].detach())
         # An image leaks into a few logits, which a mean over hundreds of classes would drown.
         return {"swap": swap, "leak": F.mse_loss(with_predicted, logits) * max(1, self.spec.classes / 32)}

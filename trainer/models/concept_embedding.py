@@ -59,6 +59,20 @@ class ConceptEmbeddingModel(Classifier):
     def logit_layers(self) -> list[nn.Linear]:
         return [self.head]
 
+    @torch.no_grad()
+    def start_from_groups(self, groups: Tensor, first: int) -> None:
+        """Makes the concepts from `first` on speak for their members in `groups` [classes, N], where that is not -1.
+
+        Classes may differ in one such concept alone, and a short run would not grow the weights that this takes.
+        """
+        count = len(self.concept_names)
+        for k, members in enumerate(groups.T.to(self.head.weight), first):
+            if members.min() >= 0:
+                self.embed.bias.view(count, 2, -1)[k, :, 0] = members.new_tensor([4, -4])
+                self.mixer.weight.view(count, 2, -1)[k, :, 0] = 0
+                self.mixer.bias[k] = members.mean().logit()
+                self.head.weight.view(len(members), count, -1)[:, k, 0] = members - 0.5
+
     def drop_concepts(self, names: Collection[str]) -> None:
         """Cuts these discovered concepts out of every layer. The others keep their names."""
         if not names:

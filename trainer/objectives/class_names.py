@@ -13,6 +13,7 @@ from torch import Tensor
 
 from data_shards import ImageSet
 from trainer.errors import InputError
+from trainer.objectives.labelling import Hints
 
 _log = logging.getLogger(__name__)
 TEMPLATES = ("a photo of a {}", "a picture of a {}")
@@ -47,8 +48,8 @@ class Names(NamedTuple):
     """For metrics.json: whether they are `used`, and why as a sentence, `said`."""
     meanings: Tensor | None = None
     """[names, classes]: how often a source image that it gives a name to is of each class. None if it has not seen."""
-    target: Tensor | None = None
-    """[N, classes]: its probabilities for the target, if they are used."""
+    target: Hints | None = None
+    """If they are used."""
 
 
 def spoken(name: str) -> str:
@@ -104,10 +105,10 @@ def _read(names: Sequence[str], source: ImageSet | Tensor | None, target: ImageS
         return unused(f"{proof}, and {needed:.0%} are needed. {_cost(words.seconds - began)}", meanings, **facts)
     # A name that it takes for another class's speaks for that class.
     meant = F.normalize(meanings + _BELIEF * torch.eye(len(names)), p=1, dim=1)
-    probabilities = (words.images(target) @ prompts.T).softmax(1) @ meant
+    features = words.images(target)
     said = f"The class names teach too: {proof}. {_cost(words.seconds - began)}."
     facts = {"used": True, "said": said, "source_accuracy": accuracy, "seconds": words.seconds - began}
-    return Names(facts, meanings, probabilities)
+    return Names(facts, meanings, Hints((features @ prompts.T).softmax(1) @ meant, features))
 
 
 def _cost(seconds: float) -> str:

@@ -5,7 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 _MOST_CORRELATION, _MOST_CANDIDATES = 0.75, 4096
-_TIGHTNESS_POWER = 1.5
+_TIGHTNESS_POWER = 1.9
 """With 2, a group of unrelated classes is worth no more than one class; with less, groups grow and lose their sense."""
 
 

@@ -48,12 +48,17 @@ class Tuning:
     fine_shrinkage: float = 0.4
     fine_share_tolerance: float = 0.2
     """These three are for such fine classes."""
-    hint_weight: float = 1.0
+    unknown_share: float = 0.2
+    """Of the target, that may be of no class without pushing others out of theirs."""
+    hint_weight: float = 2.5
     least_hint: float = 1e-4
 
 
 class Source:
     """What labelling needs of the labelled rows, whose features are centred and have a total variance near 1."""
+
+    origin: Tensor | float = 0.0
+    """Where the features' zero lay before they were centred."""
 
     def __init__(
         self, features: Tensor, labels: Tensor, classes: int, tuning: Tuning, agreement: float | None = None
@@ -103,13 +108,31 @@ def whitener(scatter: Tensor, shrinkage: float) -> Tensor:
     return ((axes * shrunk.rsqrt()) @ axes.T).to(scatter.dtype)
 
 
-def evened(logits: Tensor, strength: float) -> Tensor:
-    """Probabilities with more even class totals: Sinkhorn's scaling, which `strength` 1 completes."""
+def evened(logits: Tensor, strength: float, familiar: Tensor | None = None) -> Tensor:
+    """Probabilities with more even class totals: Sinkhorn's scaling, which `strength` 1 completes.
+
+    Rows where `familiar` is 0 may be of no class, so they can fill a class up, but never make it too full.
+    """
     odds, factors = (logits - logits.amax(1, keepdim=True)).clamp_(min=-40).exp_(), torch.ones_like(logits[0])
     for _ in range(30):
-        factors = (odds.T @ (odds @ factors).reciprocal()) ** -strength
-        factors /= factors.max()
+        per_row = (odds @ factors).reciprocal()
+        if familiar is None:
+            factors = (odds.T @ per_row) ** -strength
+            factors /= factors.max()
+        else:
+            even = familiar.sum() / len(factors)
+            least, most = ((even / (odds.T @ rows + 1e-30)) ** strength for rows in (per_row, per_row * familiar))
+            factors = torch.ones_like(factors).clamp(least, most)
     return F.normalize(odds * factors, p=1, dim=1, eps=1e-37)
+
+
+class Hints(NamedTuple):
+    """A second teacher's view of the target."""
+
+    probabilities: Tensor
+    """They multiply the probe's."""
+    features: Tensor
+    """They have an equal say in who is whose neighbour."""
 
 
 class Labelling(NamedTuple):
@@ -120,16 +143,14 @@ class Labelling(NamedTuple):
 
 
 class Labeller:
-    """Labels one block of target rows. Where `known` is not -1, it is the row's label.
-
-    `hints` are a second teacher's probabilities, which multiply the probe's.
-    """
+    """Labels one block of target rows. Where `known` is not -1, it is the row's label."""
 
     def __init__(
-        self, source: Source, features: Tensor, known: Tensor, tuning: Tuning, hints: Tensor | None = None
+        self, source: Source, features: Tensor, known: Tensor, tuning: Tuning, hints: Hints | None = None
     ) -> None:
         self.source, self.features, self.tuning = source, features, tuning
-        self.hints = 0 if hints is None else (hints + tuning.least_hint).log() * tuning.hint_weight
+        self.hints = hints
+        self.hinted = (hints.probabilities + tuning.least_hint).log() * tuning.hint_weight if hints else 0
         self.fixed = torch.nonzero(known >= 0)[:, 0]
         self.truth = F.one_hot(known[self.fixed], source.classes).to(features.dtype)
         self.classes_in_use = float(torch.special.entr(_shares(self._probe())).sum().exp())
@@ -137,8 +158,11 @@ class Labeller:
 
     @functools.cached_property
     def graph(self) -> NeighbourGraph:
+        rows = self.features
+        if self.hints:
+            rows = torch.cat([F.normalize(part - part.mean(0), dim=1) for part in (rows, self.hints.features)], 1)
         # A row should be able to find all its neighbours in its own class.
-        return NeighbourGraph(self.features, int(max(1, min(self.tuning.neighbours, self.per_class / 2))))
+        return NeighbourGraph(rows, int(max(1, min(self.tuning.neighbours, self.per_class / 2))))
 
     def label(self, strategy: str = "auto") -> Labelling:
         ways: dict[str, Callable[[], Tensor]] = {name: getattr(self, f"_{name}") for name in STRATEGIES}
@@ -167,10 +191,13 @@ class Labeller:
         if len(self.features) < tuning.fewest_images:  # unchecked by shares, a few mistakes take over a class
             supported = [name for name in supported if name == "all_classes"]
         chosen = supported[-1] if supported else "probe"
+        # With few classes and no second teacher, only strictly even shares undo the probe's confusions.
+        if chosen == "all_classes" and (self.source.classes >= tuning.fewest_classes or self.hints):
+            results[chosen] = self._all_classes(self._familiar())
         return Labelling(results[chosen], chosen, evidence | {"neighbour_agreement": agreement, "share_gap": share_gap})
 
     def _logits(self, features: Tensor) -> Tensor:
-        return self.source.logits(features) + self.hints
+        return self.source.logits(features) + self.hinted
 
     def _clamped(self, probabilities: Tensor) -> Tensor:
         probabilities[self.fixed] = self.truth
@@ -202,13 +229,21 @@ class Labeller:
             probabilities = self._spread(logits.softmax(1))
         return probabilities
 
-    def _all_classes(self) -> Tensor:
+    def _familiar(self) -> Tensor:
+        """0 for the rows that, with their neighbours, are least like any class of the source."""
+        offset = self.source.origin
+        cosines = F.normalize(self.features - offset, dim=1) @ F.normalize(self.source.means - offset, dim=1).T
+        likeness = self.graph.spread(cosines, self.tuning.own_share).amax(1)
+        return (likeness >= likeness.quantile(self.tuning.unknown_share)).to(likeness.dtype)
+
+    def _all_classes(self, familiar: Tensor | None = None) -> Tensor:
         """Also takes the target to hold every class, in about even shares, and centres it accordingly."""
         source, evenness = self.source, self.tuning.evenness
         centred = self.features - self.features.mean(0) + source.means.mean(0)
-        probabilities = self._spread(evened(2 * self._logits(centred), evenness))
+        probabilities = self._spread(evened(2 * self._logits(centred), evenness, familiar))
         for _ in range(self.tuning.rounds):
-            probabilities = self._spread(evened(self._moved_logits(_sharpened(probabilities), self.tuning), evenness))
+            logits = self._moved_logits(_sharpened(probabilities), self.tuning)
+            probabilities = self._spread(evened(logits, evenness, familiar))
         return probabilities
 
     def _moved_logits(self, members: Tensor, tuning: Tuning) -> Tensor:

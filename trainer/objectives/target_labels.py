@@ -10,7 +10,7 @@ from torch import Tensor
 
 from data_shards import ImageSet
 from trainer.objectives.kinds import BLOCK, find_kinds, some_of_each
-from trainer.objectives.labelling import Labeller, Source, Tuning, class_sums, whitener
+from trainer.objectives.labelling import Hints, Labeller, Source, Tuning, class_sums, whitener
 from trainer.objectives.source_memory import SourceMemory, moments
 from trainer.progress import progress
 
@@ -45,12 +45,12 @@ def label_target(
     features: Callable[[ImageSet], Tensor],
     strategy: str = "auto",
     tuning: Tuning = Tuning(),  # noqa: B008 - it is frozen
-    hints: Tensor | None = None,
+    hints: Hints | None = None,
     memory: SourceMemory | None = None,
 ) -> TargetLabels:
     """`images` may hold `labelled` and `target` ones, and holds the `source` unless there is a `memory` of it.
 
-    `hints` are a second teacher's probabilities for the target, [N, classes].
+    `hints` have a row for each target image, and a column for each class.
     """
     labelled, target = images.get("labelled"), images.get("target")
     if memory is None:
@@ -75,6 +75,7 @@ def label_target(
         rows, labels = torch.cat([rows, shots]), torch.cat([labels, own])
         ids, kinds = np.concatenate([labelled.content_ids, ids]), np.concatenate([own.cpu().numpy(), kinds])
     fitted = Source(rows, labels, len(classes), tuning, memory and float(memory.agreement))
+    fitted.origin = -centre / spread
     of_kinds = torch.from_numpy(classes), torch.from_numpy(concepts)
     described = *moments(rows * spread + centre, labels, len(classes)), *of_kinds, torch.tensor(fitted.agreement)
 
@@ -85,7 +86,9 @@ def label_target(
         with progress("labelling the target", len(target)) as advance:
             for block in blocks:
                 own_rows = standardised(target.subset(block))
-                own_hints = None if hints is None else hints[block][:, classes].to(rows.device)
+                own_hints = hints and Hints(
+                    hints.probabilities[block][:, classes].to(rows), hints.features[block].to(rows)
+                )
                 result = Labeller(fitted, own_rows, known[block], tuning, own_hints).label(strategy)
                 weights[block], found[block] = (part.cpu() for part in result.probabilities.max(1))
                 if block is blocks[0]:  # it decides for the others, which are like it
