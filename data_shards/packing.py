@@ -77,6 +77,7 @@ def check_destination(folder: Path) -> None:
 
 def _write(listing: Listing, folder: Path, options: PackOptions) -> None:
     content_ids, lengths, problems = _hash_images(listing, options)
+    content_ids = listing.identified(content_ids)
     plans = list(_plan_shards(listing, content_ids, lengths, options))
     facts = [listing.class_names, listing.concepts.names, listing.concepts.groups, [plan.digest() for plan in plans]]
     digest = hashlib.sha256(json.dumps(facts).encode()).hexdigest()

@@ -29,6 +29,9 @@ class ConceptBottleneck(Classifier):
         concepts = replace_where(code.sigmoid(), override, mask)
         return Prediction(self.head(concepts), concepts, concepts)
 
+    def logit_layers(self) -> list[nn.Linear]:
+        return [self.head]
+
     def contributions(self, code: Tensor, label: int) -> tuple[Tensor, Tensor]:
         return code[0].sigmoid() * self.head.weight[label], self.head.bias[label]
 
@@ -38,7 +41,7 @@ class PostHocBottleneck(Classifier):
 
     A concept's "probability" is a fixed squashing of its plane's decision value, 0.05 and 0.95 on the two margins.
     Setting it to 0 or 1 puts the image on that margin. Planes from text have no margins of their own, so
-    `from_text` adds each concept's middle and margin, which the class does not depend on.
+    `from_text` adds each concept's middle, above the image's `level`, and its margin. The class depends on neither.
     """
 
     class_reads_concepts = True
@@ -78,16 +81,25 @@ class PostHocBottleneck(Classifier):
     def encode(self, images: Tensor) -> Tensor:
         return self.scores(self.backbone(images))
 
+    def level(self, code: Tensor) -> Tensor:
+        """[B, 1]: how near each image lies to all the texts at once, which differs by domain and says nothing.
+
+        It is shrunk, so that one of only a few concepts is not measured against itself.
+        """
+        return code[:, : self.labelled_concepts].sum(1, keepdim=True) / (self.labelled_concepts + 2)
+
+    def logit_layers(self) -> list[nn.Linear]:
+        return [self.head] if self.residual_head is None else [self.head, self.residual_head]
+
     def _head_weight(self) -> Tensor:
-        heads = (self.head,) if self.residual_head is None else (self.head, self.residual_head)
-        return torch.cat([head.weight for head in heads], 1)
+        return torch.cat([head.weight for head in self.logit_layers()], 1)
 
     def decide(self, code: Tensor, override: Tensor | None = None, mask: Tensor | None = None) -> Prediction:
         residual = (0, code.shape[1] - self.labelled_concepts)
         slopes = self.SHARPNESS * F.pad(
             self._lengths() if self.margins is None else 1 / self.margins, residual, value=1
         )
-        middles = 0 if self.middles is None else F.pad(self.middles, residual)
+        middles = 0 if self.middles is None else F.pad(self.middles + self.level(code), residual)
         concepts = replace_where(((code - middles) * slopes).sigmoid(), override, mask)
         if override is not None:
             code = replace_where(code, middles + override.logit().clamp(-self.SHARPNESS, self.SHARPNESS) / slopes, mask)
