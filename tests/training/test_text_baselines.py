@@ -55,7 +55,7 @@ def test_text_concepts_are_the_names_embeddings_and_can_be_set(task, tmp_path, s
     inside = (own.concepts - 0.5).abs() < 0.45
     torch.testing.assert_close(model.model.decide(code, own.concepts, inside).features, code)
     low, high = (model.model.decide(code, torch.full_like(code, value), code.isfinite()) for value in (0, 1))
-    assert (low.features[0, :3] < scores.mean(0)).all() and (scores.mean(0) < high.features[0, :3]).all()
+    assert ((low.features - code).mean(0)[:3] < 0).all() and ((high.features - code).mean(0)[:3] > 0).all()
     assert not torch.allclose(low.logits, high.logits)
 
 

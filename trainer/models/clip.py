@@ -75,7 +75,7 @@ def concept_vectors(backbone: Backbone, spec: ModelSpec, template: str) -> Tenso
         raise _needs_published_pooling()
     encoder = _text_half(spec, template)
     texts = _embed(encoder, [template.replace("{}", spoken_concept(name)) for name in spec.concept_names])
-    return F.normalize(texts @ encoder.image_projection.weight, dim=1) if is_clip else texts
+    return F.normalize(texts @ encoder.image_projection.get_parameter("weight"), dim=1) if is_clip else texts
 
 
 class ZeroShotHead(nn.Module):
@@ -92,7 +92,8 @@ class ZeroShotHead(nn.Module):
         if not self.is_clip and not backbone.uses_pooler:
             raise _needs_published_pooling()
         # The last hidden state lacks CLIP's final norm.
-        self.norm = nn.Identity() if backbone.uses_pooler else copy.deepcopy(backbone.net.post_layernorm)
+        net: Any = backbone.net
+        self.norm: nn.Module = nn.Identity() if backbone.uses_pooler else copy.deepcopy(net.post_layernorm)
         self.register_buffer("projection", torch.empty(0))
         self.register_buffer("texts", torch.empty(0))
         self.register_load_state_dict_pre_hook(_take_stored_sizes)
@@ -108,7 +109,7 @@ class ZeroShotHead(nn.Module):
         encoder = _text_half(spec, template)
         self.texts = (_embed(encoder, prompts(template, spec.class_names)) * encoder.scale).to(self.texts)
         if self.is_clip:
-            self.projection = encoder.image_projection.weight.to(self.projection, copy=True)
+            self.projection = encoder.image_projection.get_parameter("weight").to(self.projection, copy=True)
 
 
 def _take_stored_sizes(head: ZeroShotHead, state: dict[str, Tensor], prefix: str, *_: Any) -> None:
