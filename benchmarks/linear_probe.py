@@ -1,0 +1,50 @@
+"""A linear probe on stored features, as a method, so that a study can set it beside those on the same features."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from sklearn.linear_model import LogisticRegression
+from torch import nn
+
+from data_shards import ImageSet
+from trainer.config import PositiveFloat, Section
+from trainer.methods.base import Features, Method, Need, Step, StreamName, Update
+from trainer.models.backbones import build_backbone
+from trainer.models.classifier import BlackBox
+from trainer.models.spec import ModelSpec
+from trainer.models.whitening import Whitening
+
+
+class Settings(Section):
+    c: PositiveFloat = 30
+    """scikit-learn's C, on features of length 1."""
+
+
+class LinearProbe(Method):
+    uses_stored_features = True
+    model: BlackBox
+
+    @classmethod
+    def build_model(cls, spec: ModelSpec, settings: Settings) -> BlackBox:
+        backbone = build_backbone(spec)
+        unit_length = Whitening(backbone.width)
+        nn.init.eye_(unit_length.matrix)
+        return BlackBox(backbone, unit_length, nn.Linear(backbone.width, spec.classes)).requires_grad_(False)
+
+    def streams(self) -> dict[StreamName, Need]:
+        return {"source": Need(views=())}
+
+    def read_features(self, images: Mapping[str, ImageSet], features: Features) -> dict[str, Any]:
+        source, head = images["source"], self.model.head
+        assert isinstance(head, nn.Linear)
+        probe = LogisticRegression(C=self.settings.c, max_iter=500)
+        probe.fit(F.normalize(features(source), dim=1).cpu().numpy(), source.labels)
+        # Of two classes, scikit-learn gives only the second's logit.
+        for parameter, fitted in ((head.weight, probe.coef_), (head.bias, probe.intercept_)):
+            parameter.zero_()[-len(fitted) :] = torch.from_numpy(fitted)
+        return {}
+
+    def updates(self, step: Step) -> list[Update]:
+        return []
