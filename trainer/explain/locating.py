@@ -24,6 +24,8 @@ _log = logging.getLogger(__name__)
 # In pixels.
 _SIDE, _GAP, _LINE, _DPI = 360, 16, 22, 100
 _COLUMNS, _LETTERS_IN_A_LINE, _MOST_LINES = 4, 34, 4
+_INK, _GREY = "#1d2430", "#5a6474"
+_LEGEND = "Outlined: the fifth of the image that speaks most for the concept."
 
 
 @dataclass(frozen=True)
@@ -50,7 +52,9 @@ def locate(
     maps = {predictor.concept_names[column]: trace.map_of(column) for column in columns or trace.deciding_concepts()}
     if out is not None:
         picture = upright_rgb(image) if isinstance(image, Image.Image) else load_image(Path(image))
-        _write(_panels(predictor, picture, predictor.answers(trace.prediction)[0], maps), out)
+        with warnings.catch_warnings():  # `_write` says it once, and what to do
+            warnings.filterwarnings("ignore", "Glyph .* missing|Matplotlib currently does not support")
+            _write(_panels(predictor, picture, predictor.answers(trace.prediction)[0], maps), out)
     return maps
 
 
@@ -95,19 +99,19 @@ def _write(panels: list[_Panel], out: Path) -> None:
     height = _GAP + pitch[1] * math.ceil(len(panels) / _COLUMNS) + _LINE
     figure = Figure((width / _DPI, height / _DPI), _DPI, facecolor="white")
 
-    def write(text: str, left: int, baseline: int, size: float, colour: str) -> None:
+    def write(text: str, left: int, baseline: int, size: float, colour: str, room: int = _SIDE) -> None:
         place = left / width, 1 - baseline / height
-        figure.text(*place, text, size=size, color=colour, family=families, parse_math=False, usetex=False)
+        line = figure.text(*place, text, size=size, color=colour, family=families, parse_math=False, usetex=False)
+        line.set_fontsize(size * room / max(room, line.get_window_extent().width))  # capitals are wide
 
     for number, (panel, lines) in enumerate(zip(panels, titles, strict=True)):
         left = _GAP + pitch[0] * (number % _COLUMNS)
         top = _GAP + pitch[1] * (number // _COLUMNS) + heading
         for above, line in enumerate(reversed(lines), 1):
-            write(line, left, top - _GAP // 2 - _LINE * above, 12.5, "#1d2430")
-        write(panel.note, left, top - _GAP // 2, 9.5, "#5a6474")
+            write(line, left, top - _GAP // 2 - _LINE * above, 12.5, _INK)
+        write(panel.note, left, top - _GAP // 2, 9.5, _GREY)
         figure.figimage(np.asarray(panel.picture), left, height - top - panel.picture.height, origin="upper")
-    write("Outlined: the fifth of the image that speaks most for the concept.", _GAP, height - _GAP, 9.5, "#5a6474")
+    write(_LEGEND, _GAP, height - _GAP, 9.5, _GREY, room=width)
     described = "\n".join(f"{panel.title}: {panel.note}" for panel in panels).encode(errors="replace").decode()
-    with written(out) as stream, warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Glyph .* missing|Matplotlib currently does not support")
+    with written(out) as stream:
         figure.savefig(stream, format="png", dpi=_DPI, metadata={"Description": described})
