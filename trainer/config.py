@@ -17,6 +17,7 @@ from pydantic.alias_generators import to_snake
 
 from data_shards import View
 
+TEXT_MODEL = "google/siglip-base-patch16-224"
 Share = Annotated[float, Field(ge=0, le=1)]
 
 
@@ -199,7 +200,7 @@ class Config(Section):
     """What to train: a method that is listed below, or your own as package.module:Class."""
     backbone: str = "auto"
     """small, compact, lenet, a timm or a transformers name; auto is built in up to 32 pixels and resnet18 above."""
-    text_model: str = "google/siglip-base-patch16-224"
+    text_model: str = TEXT_MODEL
     """The SigLIP or CLIP, by name or folder, that reads concept phrases and class names."""
     init: str | None = None
     """A finished run whose model is the starting point, as far as its parts fit."""

@@ -1,5 +1,7 @@
 """A stored model that predicts, explains, takes interventions and is scored."""
 
+import functools
+import logging
 import math
 import numbers
 import os
@@ -15,21 +17,26 @@ from torch import Tensor
 
 from data_shards import Batch, ImageSet, eval_batches, eval_pixels, find_images, load_image
 from data_shards.image_files import upright_rgb
+from trainer.config import TEXT_MODEL
 from trainer.errors import InputError, nearest
+from trainer.evaluation.familiarity import Familiarity
 from trainer.evaluation.interventions import intervention_curves
+from trainer.evaluation.looks import with_features
 from trainer.evaluation.metrics import score
 from trainer.evaluation.outputs import Outputs, outputs_of
 from trainer.evaluation.prototypes import Prototype, Strongest, most_relevant
 from trainer.features.table import FeaturePass, FeatureTable
 from trainer.models.classifier import Classifier, Prediction
 from trainer.splits import settle_overlap, warn_of_foreign_concepts
+from trainer.storage.extras import FAMILIAR, read_extra
 from trainer.storage.model import Description
-from trainer.storage.names import Suggestion, read_names, read_suggestions, write_names
+from trainer.storage.names import Suggestion, read_names, read_suggestions, write_names, write_suggestions
 from trainer.storage.opening import open_model
 from trainer.storage.run_folder import read_metrics
 
 Picture = str | os.PathLike[str] | Image.Image
 BATCH_SIZE = 64
+_log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -158,6 +165,50 @@ class StoredModel:
                 raise InputError(f"Every concept needs a name of its own, and {name!r} is not one.")
         write_names(self.folder, given)
         self.description = self.description.model_copy(update={"given_names": given})
+
+    def suggest_names(
+        self, images: ImageSet, vocabulary: str | os.PathLike[str] | None = None, text_model: str = TEXT_MODEL
+    ) -> dict[str, Suggestion]:
+        """Find and store an offer for each discovered concept, by some of these images and a file of phrases."""
+        from trainer.words.naming import best_phrases, read_vocabulary
+        from trainer.words.reader import Reader
+
+        first = self.model.labelled_concepts
+        if first == len(self.concept_names):
+            raise InputError(f"{self.run_dir} has no discovered concepts to name.")
+        reader = Reader(text_model, FeaturePass(self.device))
+        phrases = read_vocabulary(None if vocabulary is None else Path(vocabulary), self.class_names, reader)
+        phrases = [phrase for phrase in phrases if phrase not in self.concept_names]
+        images = images.without_labels().subset(np.arange(min(len(images), max(300, 15 * len(self.class_names)))))
+        values = self.outputs(images).concepts[:, first:]
+        present = values >= (0.5 if self.model.concepts_are_probabilities else np.quantile(values, 0.8, axis=0))
+        found = best_phrases(present, reader.images(images), phrases, reader)
+        offers = {
+            self.model.concept_names[first + k]: Suggestion(name=name, fit=fit) for k, (name, fit) in found.items()
+        }
+        write_suggestions(self.folder, self.description.weights_sha256, offers)
+        return self.suggested_names
+
+    @torch.no_grad()
+    def unfamiliar(self, images: Picture | Iterable[Picture]) -> list[float]:
+        """For each image, from 0 to 1: higher the less it is like any class."""
+        return [value for pixels in self._batches(images) for value in self.predict_with_unfamiliar(pixels)[1]]
+
+    def predict_with_unfamiliar(self, pixels: Tensor) -> tuple[Prediction, list[float]]:
+        prediction, _, unit = with_features(self.model, pixels)
+        if self._familiarity is None:
+            return prediction, (1 - prediction.logits.softmax(1).amax(1)).tolist()
+        return prediction, self._familiarity.unfamiliar(unit).tolist()
+
+    @functools.cached_property
+    def _familiarity(self) -> Familiarity | None:
+        if tensors := read_extra(self.folder, self.description, FAMILIAR):
+            return Familiarity(**tensors)
+        _log.warning(
+            "This model keeps no record of its classes' looks, so `unfamiliar` is only 1 - confidence, which tells "
+            "little. Run its training command again to add one; that does not train it anew."
+        )
+        return None
 
     def concept_column(self, name: str) -> int:
         return _position(name, self.concept_names, "concept")

@@ -10,10 +10,12 @@ from typing import TYPE_CHECKING, Any
 
 import data_shards
 from data_shards.commands import add_layout_options
+from trainer.config import TEXT_MODEL
 from trainer.errors import InputError
 
 if TYPE_CHECKING:
     from trainer.explain.predictor import Predictor
+    from trainer.storage.names import Suggestion
 
 _DATA = "packed shards, or anything `pack` reads"
 
@@ -35,6 +37,7 @@ def add_model_commands(commands: Any) -> None:
     predict = add("predict", _predict, "write each image's class, confidence and concepts to a CSV file")
     predict.add_argument("images", type=Path, nargs="+", help="image files or folders")
     predict.add_argument("--out", type=Path, required=True, help="the CSV file to write")
+    predict.add_argument("--unfamiliar", action="store_true", help="add a column, higher for an image like no class")
 
     explain = add("explain", _explain, "show what each concept gives to an image's class, as JSON")
     explain.add_argument("image", type=Path)
@@ -75,8 +78,12 @@ def add_model_commands(commands: Any) -> None:
         command.add_argument("--root", type=Path, default=Path("data"), help="where named sets lie (default: data)")
         add_layout_options(command)
 
-    name = add("name", _name, "give discovered concepts names that stay with the model")
-    name.add_argument("names", metavar="OLD=NEW", nargs="+")
+    name = add("name", _name, "name discovered concepts for good, or without OLD=NEW have names suggested")
+    name.add_argument("names", metavar="OLD=NEW", nargs="*")
+    name.add_argument("--accept", metavar="CONCEPT", nargs="*", help="take the suggestions for these, or for all")
+    name.add_argument("--vocabulary", type=Path, metavar="FILE", help="suggest from these phrases, one a line")
+    name.add_argument("--images", help=f"suggest by these images, in place of the run's own: {_DATA}")
+    name.add_argument("--text_model", default=TEXT_MODEL, help=f"a SigLIP or a CLIP (default: {TEXT_MODEL})")
 
     report = add("report", _report, "write one HTML file that explains the model and works offline")
     report.add_argument("--out", type=Path, required=True, help="the HTML file to write")
@@ -126,7 +133,7 @@ def _evaluate(arguments: argparse.Namespace) -> None:
 def _predict(arguments: argparse.Namespace) -> int:
     from trainer.explain.table import write_predictions
 
-    unreadable = write_predictions(_load(arguments), arguments.images, arguments.out)
+    unreadable = write_predictions(_load(arguments), arguments.images, arguments.out, arguments.unfamiliar)
     return 1 if unreadable else 0
 
 
@@ -184,9 +191,37 @@ def _suggest(arguments: argparse.Namespace) -> None:
 
 def _name(arguments: argparse.Namespace) -> None:
     names = _pairs(arguments.names, "OLD=NEW", str.partition)
-    model = _load(arguments, "cpu")
+    model = _load(arguments, "cpu" if names else None)
+    if not names or arguments.accept is not None or arguments.vocabulary:
+        offers = _suggested_names(model, arguments)
+        if arguments.accept is None and not names:
+            for concept, offer in offers.items():
+                print(f"{concept}: {offer.name}?  (suggested; fit {offer.fit:.2f})")
+            print("The fit is an AUC: 0.5 by chance, 1 at best. Add --accept to take these names, or give OLD=NEW.")
+            return
+        for concept in [] if arguments.accept is None else arguments.accept or offers:
+            model.concept_column(concept)
+            if concept not in offers:
+                raise InputError(f"No name is suggested for {concept!r}. Give one as OLD=NEW.")
+            names.setdefault(concept, offers[concept].name)
     model.name_concepts(names)
     print("\n".join(model.concept_names))
+
+
+def _suggested_names(model: "Predictor", arguments: argparse.Namespace) -> dict[str, "Suggestion"]:
+    from trainer.storage.run_data import open_run_data
+
+    if model.suggested_names and not (arguments.vocabulary or arguments.images or arguments.text_model != TEXT_MODEL):
+        return model.suggested_names
+    if arguments.images:
+        images = data_shards.open_images(arguments.images)
+    else:
+        try:
+            splits = open_run_data(model.run_dir, model.description, {}).splits
+        except InputError as error:
+            raise InputError(f"The images of {model.run_dir} were not found. Give some with --images.") from error
+        images = splits.target or splits.source
+    return model.suggest_names(images, arguments.vocabulary, arguments.text_model)
 
 
 def _report(arguments: argparse.Namespace) -> None:

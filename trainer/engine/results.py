@@ -1,18 +1,25 @@
 """Writes what a finished run leaves: the model, metrics.json and the closing summary."""
 
-import shlex
+import logging
 from pathlib import Path
 from typing import Any
 
+from torch import Tensor
+
 from trainer.collectives import rank
 from trainer.engine.loop import Loop
+from trainer.engine.review import Findings, Review
+from trainer.engine.summary import summary
+from trainer.errors import InputError
 from trainer.evaluation.criteria import CRITERIA, choose
 from trainer.files import write_json
-from trainer.methods import is_users_method
 from trainer.prediction import StoredModel
 from trainer.splits import Splits
-from trainer.storage.extras import MEMORY, write_extra
-from trainer.storage.model import describe_model, save_model
+from trainer.storage.extras import FAMILIAR, MEMORY, save_with_extras
+from trainer.storage.model import Description, describe_model, find_model
+from trainer.storage.names import read_names, read_suggestions, write_names
+
+_log = logging.getLogger(__name__)
 
 
 def write_results(loop: Loop, splits: Splits, facts: dict[str, Any]) -> dict[str, Any] | None:
@@ -25,15 +32,21 @@ def write_results(loop: Loop, splits: Splits, facts: dict[str, Any]) -> dict[str
         return None
     chosen = dict(selection.chosen)
     description = describe_model(config, method, splits, chosen.pop("step"), loop.step)
-    if method.memory:
-        write_extra(Path(config.run_dir, "model"), description, MEMORY, method.memory._asdict())
-    save_model(Path(config.run_dir, "model"), description, weights)
+    findings = _store_model(loop, splits, description, weights)
+    if selection.test_name in chosen:
+        chosen[selection.test_name] = chosen[selection.test_name] | findings.scores
+    if "unlabelled_target" in chosen:
+        chosen["unlabelled_target"] = chosen["unlabelled_target"] | {"never_predicted": findings.never_predicted}
     if splits.test is not None and selection.test_name not in chosen:  # the test set came after the chosen step
         stored = StoredModel.open(config.run_dir, str(loop.stepper.device), config.method)
         chosen[selection.test_name] = stored.evaluate(splits.test)
 
     metrics = {"method": config.method, "seed": config.seed, "steps": loop.step, **loop.notes["speed"], **facts}
     metrics |= {"selected_by": config.select, "selected_step": description.step, **chosen}
+    if findings.adaptation:
+        metrics["adaptation"] = metrics.get("adaptation", {}) | findings.adaptation
+    if findings.dropped:
+        metrics["merged_concepts"] = findings.dropped
     if tested := [scores for scores in selection.history if selection.test_name in scores]:
         best = max(tested, key=lambda scores: scores[selection.test_name]["accuracy"])
         metrics["oracle"] = {"step": best["step"], "accuracy": best[selection.test_name]["accuracy"]}
@@ -43,8 +56,32 @@ def write_results(loop: Loop, splits: Splits, facts: dict[str, Any]) -> dict[str
     metrics["working_directory"] = str(Path.cwd())
     metrics["evaluations"] = [_without_class_rows(scores) for scores in selection.history]
     write_json(Path(config.run_dir, "metrics.json"), metrics)
-    print(_summary(metrics, selection.test_name, Path(config.run_dir)), flush=True)
+    print(summary(metrics, selection.test_name, Path(config.run_dir)), flush=True)
     return metrics
+
+
+def _store_model(loop: Loop, splits: Splits, description: Description, weights: dict[str, Tensor]) -> Findings:
+    config, method, folder = loop.config, loop.stepper.method, Path(loop.config.run_dir, "model")
+    try:
+        # A run that an earlier release began keeps its concepts and its confidence.
+        may_change = loop.notes.get("refines_model", False)
+        findings = Review(method, loop.feed, splits, description, folder).of(weights, may_change)
+    except InputError as error:  # the model is worth storing even so
+        _log.warning("The model is stored without a verdict. %s", error)
+        findings = Findings(weights)
+    extras = {MEMORY: method.memory, FAMILIAR: findings.familiarity}
+    save_with_extras(
+        folder, description, findings.weights, {name: own._asdict() for name, own in extras.items() if own}
+    )
+    if not config.data.source and (names := read_names(find_model(Path(config.init or "").expanduser()))):
+        write_names(folder, names | read_names(folder))  # the concepts are still those of `init`
+    # Names are offered only by images that the text model has seen already, so that it costs little.
+    seen = splits.target if method.hints else splits.source if config.data.concept_words else None
+    has_discovered = len(method.model.concept_names) - len(findings.dropped) > method.model.labelled_concepts
+    if seen and has_discovered and not read_suggestions(folder, description.weights_sha256):
+        stored = StoredModel.open(folder, str(loop.stepper.device), config.method)
+        stored.suggest_names(seen, text_model=config.text_model)
+    return findings
 
 
 def _without_class_rows(scores: dict[str, Any]) -> dict[str, Any]:
@@ -53,32 +90,3 @@ def _without_class_rows(scores: dict[str, Any]) -> dict[str, Any]:
         for key, value in scores.items()
         if key != "class_accuracy"
     }
-
-
-def _summary(metrics: dict[str, Any], test_name: str, run_dir: Path) -> str:
-    speed = (
-        f" at {metrics['images_per_second']:,.0f} images/s"
-        if metrics.get("seconds_per_step") and "features" not in metrics
-        else ""
-    )
-    rows = {"model": f"{run_dir / 'model'} (step {metrics['selected_step']}, chosen by: {metrics['selected_by']})"}
-    if scores := metrics.get(test_name):
-        rows[f"{test_name} accuracy"] = (
-            f"{scores['accuracy']:.1%} of {scores['n']:,} images ({scores['mean_class_accuracy']:.1%} per class)"
-        )
-        for key, title in (("concept_accuracy", "concept accuracy"), ("concept_f1", "concept F1")):
-            if key in scores:
-                rows[title] = f"{scores[key]:.1%} (always answering absent: {scores[f'{key}_always_absent']:.1%})"
-        if scores.get("fidelity_same_class") is not None and scores.get("fidelity_different_class") is not None:
-            rows["fidelity"] = (
-                f"{scores['fidelity_same_class']:.2f} within a class, {scores['fidelity_different_class']:.2f} between"
-                f" classes (top {scores['fidelity_k']} concepts)"
-            )
-    else:
-        rows["target accuracy"] = "not measured: data.test is not set"
-    if warning := metrics.get("unlabelled_target", {}).get("warning"):
-        rows["warning"] = warning
-    rows["curves"] = f"tensorboard --logdir {shlex.quote(str(run_dir))}"
-    method = ["--method", metrics["method"]] * is_users_method(metrics["method"])
-    rows["next"] = shlex.join(["conceptshift", "report", str(run_dir), *method, "--out", "report.html"])
-    return "\n".join([f"Finished {metrics['steps']} steps{speed}.", *(f"  {k:<22}{v}" for k, v in rows.items())])

@@ -101,7 +101,7 @@ def prepare_stepper(
     if config.batch_size == launch.world_size * config.accumulate and batch_norm.local_layers(method):
         raise InputError("batch_size leaves one image per rank, too few for batch norm. Raise it, or freeze the norm.")
     method_facts: dict[str, Any] = {"init": take_initial_weights(method, config)} if config.init and not resumed else {}
-    if not config.data.source or (config.init and not resumed):
+    if not config.data.source or (config.init and not resumed and method.remembers_source):
         method.memory = initial_memory(config)
     method.to(launch.device)
     method_facts |= feed.use_words(method.soft_concepts)

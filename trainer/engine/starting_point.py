@@ -15,7 +15,7 @@ from trainer.models.classifier import Classifier
 from trainer.models.spec import ModelSpec
 from trainer.objectives.source_memory import SourceMemory
 from trainer.storage.extras import MEMORY, read_extra
-from trainer.storage.model import Description, find_model, load_model, read_description, read_weights
+from trainer.storage.model import DESCRIPTION, Description, find_model, read_description, read_weights, rebuild_model
 from trainer.storage.run_folder import stored_config
 
 State = dict[str, Tensor]
@@ -134,7 +134,8 @@ def _their_parts(folder: Path, description: Description, method: Method, config:
             )
             for name in _parts(method.model)
         }
-    model, _ = load_model(folder, description.method)
+    as_trained = description.model_copy(update={"temperature": 1.0})
+    model = rebuild_model(as_trained, read_weights(folder, description), folder / DESCRIPTION, description.method)
     parts = _parts(model) | {_ANY_BACKBONE: model.first_backbone()}
     return {name: _own_state(part.state_dict()) for name, part in parts.items()}
 

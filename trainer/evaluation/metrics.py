@@ -6,6 +6,7 @@ import numpy as np
 from scipy.special import entr
 
 from data_shards import ImageSet
+from trainer.evaluation.calibration import calibration_error
 from trainer.evaluation.fidelity import fidelity
 from trainer.evaluation.outputs import Outputs
 from trainer.models.classifier import Classifier
@@ -14,9 +15,11 @@ from trainer.models.classifier import Classifier
 def score(outputs: Outputs, images: ImageSet, model: Classifier) -> dict[str, Any]:
     """Every score that the images' labels allow. `images` is numbered as the model is."""
     scores = class_scores(outputs.probabilities.argmax(1), images.labels, images.class_names)
+    scores["calibration_error"] = calibration_error(outputs.probabilities, images.labels)
     labelled = model.labelled_concepts
     if labelled and (images.concepts >= 0).any():
         scores |= concept_scores(outputs.concepts[:, :labelled] >= 0.5, images.concepts)
+        scores |= concept_auc(outputs.concepts[:, :labelled], images.concepts)
     if outputs.concepts.shape[1] > 2:
         scores |= fidelity(outputs.concepts, images.labels)
     return scores
@@ -55,6 +58,21 @@ def concept_f1(predicted: np.ndarray, truth: np.ndarray) -> float:
     counted = 2 * hits + mistakes
     per_value = np.ma.masked_where(counted == 0, 2 * hits / np.maximum(counted, 1))
     return float(per_value.mean(0).mean())
+
+
+def concept_auc(values: np.ndarray, truth: np.ndarray) -> dict[str, float]:
+    """The mean over the concepts that are both present and absent, if there are any."""
+    areas = []
+    for own, known in zip(values.T, truth.T, strict=True):
+        present, absent = own[known == 1], np.sort(own[known == 0])
+        if len(present) and len(absent):
+            below = np.searchsorted(absent, present, "left") + np.searchsorted(absent, present, "right")
+            areas.append(below.mean() / (2 * len(absent)))
+    return {"concept_auc": float(np.mean(areas))} if areas else {}
+
+
+def never_predicted(probabilities: np.ndarray, class_names: tuple[str, ...]) -> list[str]:
+    return [class_names[label] for label in np.setdiff1d(np.arange(len(class_names)), probabilities.argmax(1))]
 
 
 def information(probabilities: np.ndarray) -> float:

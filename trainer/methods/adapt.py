@@ -44,9 +44,10 @@ _SAID = {
 class Adapt(Method):
     auto_backbones = ("facebook/dinov2-small",) * 2
     auto_image_size = 224
-    static_step = uses_stored_features = soft_concepts = True
+    static_step = uses_stored_features = soft_concepts = remembers_source = True
     keeps_head = has_size = follows_probe = False
     names = Names({})
+    hesitation: str | None = None
     model: ConceptEmbeddingModel
     settings: Settings
     masks: Tensor
@@ -91,6 +92,7 @@ class Adapt(Method):
             remembered = self.memory.meanings if self.memory and self.memory.meanings.numel() else None
             source, policy = images.get("source", remembered), self.settings.class_names
             self.names = read_class_names(self.spec.class_names, source, images["target"], words, policy)
+            self.hints = self.names.target
 
     def read_features(self, images: Mapping[str, ImageSet], features: Features) -> dict[str, Any]:
         found = from_first_rank(self._label(images, features) if rank() == 0 else None)
@@ -118,19 +120,21 @@ class Adapt(Method):
             self._keep(True, first_concepts=torch.cat(first)[:, : self.spec.concepts])
         if "target" not in images:
             return {}
-        by_probe = found.strategy == "probe" and self.names.target is None
+        by_probe = found.strategy == "probe" and self.hints is None
         self.follows_probe = by_probe and has_moved and self.settings.lambda_probe > 0
         weight, bias = whitening.after(*found.probe)
         self._keep(True, probe_weight=weight, probe_bias=bias)
         self._keep(False, kinds_of_classes=F.one_hot(found.classes, self.spec.classes).float())
         _log.info("The target is labelled %s.", _SAID[found.strategy])
         facts = {"strategy": found.strategy, **found.evidence, "class_names": self.names.facts}
-        self.names = Names(self.names.facts)  # frees the text model's features
+        if by_probe and "labelled" not in images:
+            self.hesitation = "the target supports nothing bolder than a linear probe"
+            self.hesitation = self.hesitation if has_moved else "the target is so like the source that it need not"
         return {"adaptation": facts}
 
     def _label(self, images: Mapping[str, ImageSet], features: Features) -> TargetLabels:
         remembered = None if "source" in images else self.memory
-        found = label_target(images, features, self.settings.strategy, hints=self.names.target, memory=remembered)
+        found = label_target(images, features, self.settings.strategy, hints=self.hints, memory=remembered)
         memory, most = found.memory, len(self.model.concept_names) - self.spec.concepts
         if self.keeps_head:  # its concepts keep their meanings
             groups = self.memory.groups if self.memory else torch.full((self.spec.classes, most), -1.0)
@@ -151,6 +155,9 @@ class Adapt(Method):
         """A checkpoint lacks the spare concepts."""
         self.model.drop_concepts(self.model.concept_names[len(state[f"{prefix}model.mixer.bias"]) :])
         self.has_size = True
+
+    def held_back(self) -> str | None:
+        return self.hesitation
 
     def after_init(self, taken: list[str]) -> None:
         self.keeps_head = {"backbone.whitening", "embed"} <= set(taken)

@@ -11,6 +11,7 @@ from data_shards import Batch, ImageSet, View
 from trainer.models.classifier import Classifier
 from trainer.models.spec import ModelSpec
 from trainer.objectives.class_names import Words
+from trainer.objectives.labelling import Hints
 from trainer.objectives.source_memory import SourceMemory
 
 StreamName = Literal["source", "target", "labelled"]
@@ -135,8 +136,11 @@ class Method(nn.Module):
     """A text model's labels reach `Batch.concepts` as probabilities, and not rounded to 0 and 1."""
     prunes_concepts = False
     """The stored model, a `ConceptEmbeddingModel`, loses its dead and duplicate discovered concepts."""
+    remembers_source = False
     memory: SourceMemory | None = None
-    """Stored with the model. A run without source images starts with that of `init`."""
+    """If it does: what is stored with the model. A run starts with that of `init`."""
+    hints: Hints | None = None
+    """A second teacher's view of the target, which the verdict consults too."""
     second_derivatives = False
     """A loss holds a gradient, so the engine avoids the kernels that cannot be differentiated twice."""
 
@@ -190,6 +194,10 @@ class Method(nn.Module):
 
     def after_run(self) -> None:
         """Called on the first rank when the last step is done, to warn of what the method has seen."""
+
+    def held_back(self) -> str | None:
+        """For the verdict: why the method has not adapted though it saw the target, as a clause."""
+        return None
 
     def averages(self, step: Step) -> list[Average]:
         """The engine keeps them, since under ZeRO-3 no rank holds a whole parameter."""

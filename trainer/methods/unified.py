@@ -107,8 +107,12 @@ class Unified(Method):
         self.class_shares.update()
         self.prototypes.update()
 
+    def held_back(self) -> str | None:
+        is_unsure = not self.every_class and self.class_shares.seen[1] and self._sure() < 0.5
+        return "it stayed too unsure of the target to teach itself" if is_unsure else None
+
     def after_run(self) -> None:
-        if not self.every_class and self.class_shares.seen[1] and self._sure() < 0.5:
+        if self.held_back():
             _log.warning(
                 "The model ended unsure of the target, which holds adapting back. Train longer, label a few target "
                 "images of every class (--data.labelled), or lower --unified.sureness."

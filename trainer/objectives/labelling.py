@@ -132,7 +132,10 @@ class Hints(NamedTuple):
     probabilities: Tensor
     """They multiply the probe's."""
     features: Tensor
-    """They have an equal say in who is whose neighbour."""
+
+    def beside(self, rows: Tensor) -> Tensor:
+        """Features in which both teachers have an equal say in who is whose neighbour."""
+        return torch.cat([F.normalize(part - part.mean(0), dim=1) for part in (rows, self.features)], 1)
 
 
 class Labelling(NamedTuple):
@@ -158,9 +161,7 @@ class Labeller:
 
     @functools.cached_property
     def graph(self) -> NeighbourGraph:
-        rows = self.features
-        if self.hints:
-            rows = torch.cat([F.normalize(part - part.mean(0), dim=1) for part in (rows, self.hints.features)], 1)
+        rows = self.hints.beside(self.features) if self.hints else self.features
         # A row should be able to find all its neighbours in its own class.
         return NeighbourGraph(rows, int(max(1, min(self.tuning.neighbours, self.per_class / 2))))
 

@@ -9,18 +9,26 @@ from torch import Tensor
 
 from trainer.errors import InputError
 from trainer.files import written
-from trainer.storage.model import Description
+from trainer.storage.model import Description, save_model
 
 MEMORY, FAMILIAR = "source.safetensors", "familiar.safetensors"
 FORMAT_VERSION = 1
 
 
-def write_extra(folder: Path, description: Description, name: str, tensors: Mapping[str, Tensor]) -> None:
-    """Call it before the description is saved, which then holds the checksum."""
-    content = save({key: value.cpu().contiguous() for key, value in tensors.items()}, {"version": str(FORMAT_VERSION)})
-    description.extras = description.extras | {name: hashlib.sha256(content).hexdigest()}
-    with written(folder / name) as stream:
-        stream.write(content)
+def save_with_extras(
+    folder: Path, description: Description, weights: Mapping[str, Tensor], extras: Mapping[str, dict[str, Tensor]]
+) -> None:
+    """The extras come last, so that a model that cannot be written leaves the earlier one with its own."""
+    metadata = {"version": str(FORMAT_VERSION)}
+    contents = {
+        name: save({key: value.cpu().contiguous() for key, value in tensors.items()}, metadata)
+        for name, tensors in extras.items()
+    }
+    description.extras = {name: hashlib.sha256(content).hexdigest() for name, content in contents.items()}
+    save_model(folder, description, weights)
+    for name, content in contents.items():
+        with written(folder / name) as stream:
+            stream.write(content)
 
 
 def read_extra(folder: Path, description: Description, name: str) -> dict[str, Tensor] | None:

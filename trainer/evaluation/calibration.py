@@ -1,0 +1,25 @@
+"""Makes a model's confidence mean its chance of being right, and measures how far it does."""
+
+import numpy as np
+from scipy.optimize import brentq
+from scipy.special import softmax
+
+_BINS, _WIDEST = 15, 3.0
+
+
+def calibration_error(probabilities: np.ndarray, labels: np.ndarray) -> float:
+    """The expected calibration error of the top answer, over 15 bins of equal width."""
+    confidence, right = probabilities.max(1).astype(np.float64), probabilities.argmax(1) == labels
+    bins = np.minimum((confidence * _BINS).astype(np.int64), _BINS - 1)
+    return float(np.abs(np.bincount(bins, confidence - right)).sum() / len(labels))
+
+
+def temperature_for(logits: np.ndarray, accuracy: float) -> float:
+    """The divisor of the logits, from 0.05 to 20, with which the mean confidence comes nearest to `accuracy`."""
+
+    def excess(log_temperature: float) -> float:
+        return softmax(logits.astype(np.float64) / np.exp(log_temperature), axis=1).max(1).mean() - accuracy
+
+    if excess(-_WIDEST) <= 0 or excess(_WIDEST) >= 0:
+        return float(np.exp(_WIDEST if excess(_WIDEST) >= 0 else -_WIDEST))
+    return float(np.exp(brentq(excess, -_WIDEST, _WIDEST, xtol=1e-6)))
