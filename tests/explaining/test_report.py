@@ -95,7 +95,9 @@ def test_switches_give_pythons_answer_and_names_stay_text(browser, runs, awkward
 
 def test_a_black_box_without_test_labels_gets_what_applies(runs, tmp_path):
     assert main(["report", str(runs / "source_target"), "--out", str(tmp_path / "report.html")]) == 0
-    assert re.findall("<h2>(.*?)</h2>", (tmp_path / "report.html").read_text()) == ["How well it does", "Did it adapt?"]
+    verdict = metrics_of(runs / "source_target")["adaptation"]["verdict"]
+    headings = re.findall("<h2>(.*?)</h2>", (tmp_path / "report.html").read_text())
+    assert headings == [f"Verdict: {verdict}", "How well it does", "Did it adapt?"]
 
 
 def test_a_model_folder_alone_asks_for_its_data(runs, awkward_task, tmp_path, capsys):
@@ -121,7 +123,7 @@ def test_the_runs_findings_are_shown_as_text(browser, run_with_findings, tmp_pat
     assert AWKWARD_CLASS in page.inner_text("#never-predicted") and AWKWARD_CONCEPT in page.inner_text("#word-warnings")
     assert "a/reader" in page.inner_text("#words") and "did not teach" in page.inner_text("main")
     assert "conceptshift name RUN --accept" in page.inner_text("main")
-    for name, mark in (("curl", "model-labelled"), (discovered, f"suggested: “{AWKWARD_CONCEPT}”, fit 0.88")):
+    for name, mark in (("curl", "model-labelled"), (discovered, f"suggested: “{AWKWARD_CONCEPT}”, fit\xa00.88")):
         places = page.locator(f".name:text-is('{name}')")
         marks = places.evaluate_all("names => names.map(name => name.nextElementSibling?.textContent)")
         assert len(marks) > 1 and set(marks) == {mark}

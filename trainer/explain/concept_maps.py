@@ -18,7 +18,7 @@ from trainer.models.backbone import Backbone
 from trainer.models.classifier import Classifier
 
 MARKED_SHARE = 0.2
-_DECIDING = 3
+_FAINTEST, _DECIDING = 0.15, 3
 _COARSEST_SIDE = 4
 _BLUR = 1 / 22  # of the side: attention is spiky, and this is 0.7 of a patch in a grid of 16
 _SATURATED, _MOST_HALVINGS = 1e-3, 12
@@ -55,8 +55,11 @@ class Trace:
 
 
 def marked(concept_map: np.ndarray) -> np.ndarray:
-    """The fifth of the image that speaks most for the concept, or less if less does."""
-    return concept_map > np.quantile(concept_map, 1 - MARKED_SHARE)
+    """The fifth of the image that speaks most for the concept, without its faintest parts.
+
+    Around a thin object, these would be scraps of the background.
+    """
+    return concept_map > max(_FAINTEST, float(np.quantile(concept_map, 1 - MARKED_SHARE)))
 
 
 @contextlib.contextmanager

@@ -25,7 +25,7 @@ _log = logging.getLogger(__name__)
 _SIDE, _GAP, _LINE, _DPI = 360, 16, 22, 100
 _COLUMNS, _LETTERS_IN_A_LINE, _MOST_LINES = 4, 34, 4
 _INK, _GREY = "#1d2430", "#5a6474"
-_LEGEND = "Outlined: the fifth of the image that speaks most for the concept."
+_LEGEND = "Outlined: what speaks most for the concept, up to a fifth of the image."
 
 
 @dataclass(frozen=True)
