@@ -21,11 +21,14 @@ from sklearn.linear_model import LogisticRegression
 import trainer
 from benchmarks.timing import write_csv
 from data_shards import ImageSet, open_images
+from trainer.config import Config
 from trainer.engine.run import train
 from trainer.features.table import FeaturePass, FeatureTable
 from trainer.files import json_digest
+from trainer.objectives.class_names import TEMPLATES, spoken
 from trainer.recipes import load_config
 from trainer.splits import open_splits
+from trainer.words.reader import Reader
 
 PROBE_C = 30
 Settings = dict[str, Any]
@@ -42,6 +45,8 @@ PAIRS = {
     "photo to sketch": pair("pacs/photo", "pacs/sketch"),
     "photo to cartoon": pair("pacs/photo", "pacs/cartoon"),
 }
+NO_NAMES = {"adapt.class_names": "never"}
+PHOTOS = PAIRS | {"photo to sketch, 3 shots": pair("pacs/photo", "pacs/sketch", shots=3)}
 CONDITIONS: dict[str, Settings] = {
     "skewed ten to one": {"data.skew": 10},
     "two thirds absent": {"data.absent_classes": "drawn"},
@@ -50,16 +55,18 @@ CONDITIONS: dict[str, Settings] = {
 ABLATIONS: dict[str, Settings] = {
     "all parts": {},
     "with NT-Xent": {"adapt.lambda_contrast": 0.1},
+    "free concepts": {"adapt.grouped": False},
     "no leak loss": {"adapt.lambda_leak": 0},
     "no leak or swap loss": {"adapt.lambda_leak": 0, "adapt.lambda_swap": 0},
 }
 STUDIES: dict[str, dict[str, Settings]] = {
-    "photos": PAIRS | {"photo to sketch, 3 shots": pair("pacs/photo", "pacs/sketch", shots=3)},
+    "names": PHOTOS,
+    "photos": {task: settings | NO_NAMES for task, settings in PHOTOS.items()},
     "waterbirds": {name: {"config": f"adapt/{name}"} for name in ("waterbirds_200", "waterbirds_2")},
-    "safety": {f"{task}, {name}": PAIRS[task] | more for name, more in CONDITIONS.items() for task in PAIRS}
-    | {f"{name} to itself": pair(name, name) for name in ("office31/amazon", "pacs/sketch")},
+    "safety": {f"{task}, {name}": PAIRS[task] | more | NO_NAMES for name, more in CONDITIONS.items() for task in PAIRS}
+    | {f"{name} to itself": pair(name, name) | NO_NAMES for name in ("office31/amazon", "pacs/sketch")},
     "ablation": {
-        f"{task}, {name}": PAIRS[task] | more | {"data.development": 400}  # scored on images that it has not seen
+        f"{task}, {name}": PAIRS[task] | more | NO_NAMES | {"data.development": 400}  # scored on unseen images
         for name, more in ABLATIONS.items()
         for task in ("webcam to amazon", "photo to cartoon")
     },
@@ -77,14 +84,27 @@ def with_draws(settings: Settings, root: Path, seed: int) -> Settings:
     return settings
 
 
-@torch.no_grad()
-def measure(settings: Settings, runs: Path, development: bool) -> dict[str, Any]:
-    flags = [f"--{key}={value}" for key, value in settings.items()]
-    config = load_config(flags)
+def trained(settings: Settings, runs: Path) -> Config:
+    """The settings of a finished run, which studies share. It is evaluated only at its end."""
+    config = load_config([f"--{key}={value}" for key, value in (settings | {"eval_every": 10**6}).items()])
     config.run_dir = str(folder := runs / json_digest(config.as_written())[:16])
     if not (folder / "metrics.json").exists():
         with torch.enable_grad(), contextlib.redirect_stdout(io.StringIO()):
             train(config)
+    return config
+
+
+def text_model_alone(config: Config, images: ImageSet) -> np.ndarray:
+    """The class whose name the text model finds nearest, with the prompts of `adapt`."""
+    reader = Reader(config.text_model)
+    prompts = F.normalize(reader.texts(list(map(spoken, images.class_names)), TEMPLATES).mean(1), dim=1)
+    return (reader.images(images) @ prompts.T).argmax(1).numpy()
+
+
+@torch.no_grad()
+def measure(settings: Settings, runs: Path, development: bool) -> dict[str, Any]:
+    config = trained(settings, runs)
+    folder = Path(config.run_dir)
     predictor, splits = trainer.load(folder), open_splits(config.data, needs_concept_labels=False)
     model, test = predictor.model, splits.test
     assert test is not None
@@ -106,6 +126,9 @@ def measure(settings: Settings, runs: Path, development: bool) -> dict[str, Any]
     metrics = json.loads((folder / "metrics.json").read_text())
     row = {"accuracy": 100 * right[scored].mean(), "probe": 100 * rival[scored].mean()}
     row["follows_concepts"] = 100 * float((swapped.logits.argmax(1) == answers[donors]).float().mean())
+    row["concepts"] = len(model.concept_names)
+    if metrics["adaptation"]["class_names"]["used"]:
+        row["text_model_alone"] = 100 * (text_model_alone(config, test) == test.labels)[scored].mean()
     if not development:
         row["outside_development"] = 100 * right[~tuned_on].mean()
         if "concept_accuracy" in (scores := metrics.get("target", {})):

@@ -29,6 +29,7 @@ RECIPES = {
 def count(method: str, folder: Path) -> dict[str, Any]:
     settings = make_images(folder, classes=4, per_class=12, side=48, concepts=11)
     settings |= {"backbone": "test_resnet", "data.image_size": 40, "loader": "memory", "select": "last", "patience": 0}
+    settings |= {"adapt.class_names": "never"} if method == "adapt" else {}
     trainer = make_trainer(RECIPES[method], settings | {"batch_size": 8}, CPU)
     stepper = trainer.stepper
     for backbone in (module for module in stepper.method.modules() if isinstance(module, Backbone)):

@@ -36,6 +36,7 @@ AWKWARD_CONCEPT = "@</script><i>$x^$ 輪"
 AWKWARD_FILE = '+"><b>&amp;'
 TINY_RUN = {"method": "rce", "rce.concepts": 3, "steps": 2, "batch_size": 4, "optim.schedule": "constant"}
 TINY_RUN |= dict.fromkeys(("data.target", "data.test", "data.concepts"), "null")
+NO_NAMES = {"adapt.class_names": "never"}  # they would download the text model
 ACCELERATE = [sys.executable, "-m", "accelerate.commands.accelerate_cli", "launch"]
 
 

@@ -33,6 +33,7 @@ from trainer.storage.model import Description
 from trainer.storage.names import Suggestion, read_names, read_suggestions, write_names, write_suggestions
 from trainer.storage.opening import open_model
 from trainer.storage.run_folder import read_metrics
+from trainer.words.reader import Reader
 
 Picture = str | os.PathLike[str] | Image.Image
 BATCH_SIZE = 64
@@ -147,7 +148,7 @@ class StoredModel:
     def prototypes(self, images: ImageSet, count: int = 5) -> dict[str, list[Prototype]]:
         """For each concept, the images that show it most strongly. Memory does not grow with the set."""
         strongest = Strongest(count, len(self.concept_names))
-        for batch in self._pass_over(images):
+        for batch in self.pass_over(images):
             strongest.add(self.model(batch.views["eval"]).concepts.cpu().numpy(), batch.index.cpu().numpy())
         return dict(zip(self.concept_names, strongest.prototypes(images), strict=True))
 
@@ -167,16 +168,15 @@ class StoredModel:
         self.description = self.description.model_copy(update={"given_names": given})
 
     def suggest_names(
-        self, images: ImageSet, vocabulary: str | os.PathLike[str] | None = None, text_model: str = TEXT_MODEL
+        self, images: ImageSet, vocabulary: str | os.PathLike[str] | None = None, text_model: str | Reader = TEXT_MODEL
     ) -> dict[str, Suggestion]:
         """Find and store an offer for each discovered concept, by some of these images and a file of phrases."""
         from trainer.words.naming import best_phrases, read_vocabulary
-        from trainer.words.reader import Reader
 
         first = self.model.labelled_concepts
         if first == len(self.concept_names):
             raise InputError(f"{self.run_dir} has no discovered concepts to name.")
-        reader = Reader(text_model, FeaturePass(self.device))
+        reader = text_model if isinstance(text_model, Reader) else Reader(text_model, FeaturePass(self.device))
         phrases = read_vocabulary(None if vocabulary is None else Path(vocabulary), self.class_names, reader)
         phrases = [phrase for phrase in phrases if phrase not in self.concept_names]
         images = images.without_labels().subset(np.arange(min(len(images), max(300, 15 * len(self.class_names)))))
@@ -218,7 +218,7 @@ class StoredModel:
         images, _ = self.scorable(images)
         if not (self.model.class_reads_concepts and self.model.labelled_concepts and (images.concepts >= 0).any()):
             raise InputError("Interventions need a model with labelled concepts, and images with concept labels.")
-        return intervention_curves(self.model, self._pass_over(images), self.description.spec.concept_groups)
+        return intervention_curves(self.model, self.pass_over(images), self.description.spec.concept_groups)
 
     def evaluate(self, images: ImageSet) -> dict[str, Any]:
         """The scores of metrics.json, on the images that have a class label."""
@@ -241,9 +241,9 @@ class StoredModel:
 
     @torch.no_grad()
     def outputs(self, images: ImageSet) -> Outputs:
-        return outputs_of(self.model, self._pass_over(images))
+        return outputs_of(self.model, self.pass_over(images))
 
-    def _pass_over(self, images: ImageSet) -> Iterator[Batch]:
+    def pass_over(self, images: ImageSet) -> Iterator[Batch]:
         """A model that was trained on stored features reads and fills the same store."""
         if not self.description.stored_features or not len(images):
             return eval_batches(images, self.view, BATCH_SIZE, device=self.device)

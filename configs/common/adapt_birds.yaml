@@ -4,5 +4,6 @@ backbone: facebook/dinov2-base
 steps: 800
 eval_every: 800
 data: {image_size: 224}
+adapt: {class_names: never}  # the text model knows too few species, and would take a while to show it
 views:
   eval: {squash: false, crop_fraction: 0.875}

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from data_shards import View, eval_pixels, open_images
-from tests.support import run, spec
+from tests.support import NO_NAMES, run, spec
 from trainer.features import table as table_module
 from trainer.features.store import FeatureStore
 from trainer.features.table import FeaturePass, FeatureTable
@@ -91,7 +91,7 @@ def test_a_damaged_chunk_is_named_and_computed_again(images, damage, caplog):
 def test_post_hoc_bottlenecks_share_the_store_and_learn_the_same(task, dinov2, tmp_path, method):
     settings = {"method": method, f"{method}.examples": 8, "steps": 12, "precision": "fp32", "backbone": dinov2}
     settings |= {"views.eval.squash": True} | {f"views.train.{step}": 0 for step in ("rotate", "translate", "zoom")}
-    run(task, tmp_path / "adapt", {"method": "adapt", "precision": "fp32", "backbone": dinov2})
+    run(task, tmp_path / "adapt", {"method": "adapt", "precision": "fp32", "backbone": dinov2} | NO_NAMES)
     stored = run(task, tmp_path / "stored", settings | {f"{method}.stored_features": True})
     assert stored["features"]["computed"] == 0
     expected = run(task, tmp_path / "pixels", settings)["target"]

@@ -83,10 +83,11 @@ def test_an_avif_image_is_read(demo, tmp_path):
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-def test_adapt_runs_on_a_foundation_backbone_and_its_model_opens(task, tmp_path, family):
+def test_adapt_runs_on_a_foundation_backbone_and_its_model_opens(task, siglip, tmp_path, family):
     net = transformers.AutoModel.from_config(transformers.AutoConfig.for_model(family, **FAMILIES[family])).eval()
     net.save_pretrained(tmp_path / family)
     settings = [f"--backbone={tmp_path / family}", f"--run_dir={tmp_path}/run", "--data.image_size=32", "--steps=5"]
+    settings += [f"--text_model={siglip}", "--adapt.class_names=always"]
     assert main(["adapt", str(task / "source"), str(task / "target"), f"--data.test={task}/test", *settings]) == 0
     assert main(["evaluate", f"{tmp_path}/run", str(task / "test")]) == 0
     tuned = {"method": "unified", "init": tmp_path / "run", "backbone": "auto", "data.image_size": 32, "steps": 1}

@@ -64,6 +64,7 @@ def test_a_hundred_kills_change_no_bit(dinov2, tmp_path, monkeypatch):
     processes.set_forkserver_preload([__name__, "data_shards.packing", "trainer.methods.adapt", *libraries])
     write_digits(tmp_path)
     words = ["adapt", str(tmp_path / "source"), str(tmp_path / "target"), f"--backbone={dinov2}", "--steps=200"]
+    words.append("--adapt.class_names=never")
     words += ["--data.image_size=32", "--batch_size=32", "--checkpoint_every=10", "--precision=fp32"]
 
     def start(name):

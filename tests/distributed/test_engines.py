@@ -12,6 +12,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from tests.device_reads import ONLY_WHEN_LOGGING, WATCHED
 from tests.small_baselines import BASELINES, UNDER_ZERO, baseline
 from tests.support import (
+    NO_NAMES,
     TEST_IMAGES,
     assert_same_state,
     checkpoints_of,
@@ -36,6 +37,7 @@ UNLABELLED = UNIFIED | {"data.shots": 0, "unified.start": 0, "unified.sureness":
 UNLABELLED |= {"unified.wait": 0}
 ADAPT = {"method": "adapt", "optim.lr": 0.003, "precision": "fp32"}
 ADAPT |= {"adapt.lambda_contrast": 0.1, "adapt.strategy": "probe"}  # with these it has every loss
+ADAPT |= NO_NAMES
 MATCH_ONE_PROCESS = {
     "concept_uda": SGD | {"concept_uda.lambda_d": 2, "concept_uda.randint": 0.3},
     "rce": SGD | RCE | {"optim.lr": 0.003, "select": "validation", "eval_every": 2},
@@ -48,6 +50,7 @@ MATCH_ONE_PROCESS = {
     "unified": UNIFIED,
     "unlabelled": UNLABELLED,
     "adapt": SGD | RCE | ADAPT,
+    "words": SGD | ADAPT | {"adapt.class_names": "always", "adapt.strategy": "clusters", "data.balanced": True},
     "uncapped": SGD
     | {
         "concept_uda.alignment": "uncapped",
@@ -80,7 +83,7 @@ def logged(run_dir, tag):
 
 
 @pytest.fixture(scope="module")
-def cases(task, tmp_path_factory):
+def cases(task, siglip, tmp_path_factory):
     # Under accumulation a masked mean is per micro-batch, so that case has no unknown concepts.
     table = tmp_path_factory.mktemp("table") / "complete.csv"
     table.write_text("class,round,straight\nzero,1,0\none,0,1\ntwo,0,1\nthree,1,1\n")
@@ -88,6 +91,8 @@ def cases(task, tmp_path_factory):
     run(task, table.parent / "probe", MATCH_ONE_PROCESS["concept_uda"] | {"concept_uda.tau": 0.01})
     tau = logged(table.parent / "probe", "loss/discriminator")
     changes = {"uncapped": {"data.concepts": table}, "concept_uda": {"concept_uda.tau": tau}}
+    (table.parent / "words.txt").write_text("round\nis thin\nhas a loop\n")
+    changes["words"] = {"text_model": siglip, "data.concept_words": table.parent / "words.txt"}
     return {name: settings | changes.get(name, {}) for name, settings in MATCH_ONE_PROCESS.items()}
 
 

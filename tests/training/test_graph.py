@@ -9,7 +9,7 @@ import torch
 
 from benchmarks.launches import recorded_calls
 from benchmarks.workload import make_trainer
-from tests.support import REPOSITORY, assert_same_state, environment, flags, metrics_of, run
+from tests.support import NO_NAMES, REPOSITORY, assert_same_state, environment, flags, metrics_of, run
 from trainer.engine.dials import Dials, shapes_of
 from trainer.engine.tally import Tally
 from trainer.errors import InputError
@@ -19,7 +19,7 @@ STATIC = {
     "concept_uda": {"concept_uda.randint": 0.3},
     "rce": {"method": "rce", "data.shots": 2, "optim.name": "sgd"},
     "unified": {"method": "unified", "unified.wait": 0, "unified.start": 0, "unified.ramp": 1, "unified.sureness": 0},
-    "adapt": {"method": "adapt", "data.shots": 2, "adapt.lambda_contrast": 0.1, "adapt.strategy": "probe"},
+    "adapt": {"method": "adapt", "data.shots": 2, "adapt.lambda_contrast": 0.1, "adapt.strategy": "probe"} | NO_NAMES,
 }
 
 

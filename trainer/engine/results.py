@@ -1,5 +1,6 @@
 """Writes what a finished run leaves: the model, metrics.json and the closing summary."""
 
+import dataclasses
 import logging
 from pathlib import Path
 from typing import Any
@@ -80,7 +81,9 @@ def _store_model(loop: Loop, splits: Splits, description: Description, weights: 
     has_discovered = len(method.model.concept_names) - len(findings.dropped) > method.model.labelled_concepts
     if seen and has_discovered and not read_suggestions(folder, description.weights_sha256):
         stored = StoredModel.open(folder, str(loop.stepper.device), config.method)
-        stored.suggest_names(seen, text_model=config.text_model)
+        reader = loop.feed.reader
+        reader.how = dataclasses.replace(reader.how, across_ranks=False)  # the other ranks are done
+        stored.suggest_names(seen, text_model=reader)
     return findings
 
 

@@ -103,7 +103,7 @@ def prepare_stepper(
     method_facts: dict[str, Any] = {"init": take_initial_weights(method, config)} if config.init and not resumed else {}
     if not config.data.source or (config.init and not resumed and method.remembers_source):
         method.memory = initial_memory(config)
-    method.to(launch.device)
+    method.to(launch.device).balanced = config.data.balanced
     method_facts |= feed.use_words(method.soft_concepts)
     method_facts |= method.setup(feed.images, feed.eval_view, config.seed)
     method.read_words(feed.images, feed.reader)

@@ -54,7 +54,9 @@ def judge(signs: Signs | None, frozen: bool, images: int, classes: int, held_bac
 
 def _advice(verdict: str, frozen: bool) -> str:
     if verdict == "good":
-        return "Look through its report before you rely on it. Only labelled target images can confirm the estimate."
+        return (
+            "Look at some of its answers before you rely on it. Only labelled target images can confirm the estimate."
+        )
     label = "Label the images that `conceptshift suggest` picks, and train again with them."
     other = (
         "Class names in plain words, a concept table or a larger backbone may help too."

@@ -58,7 +58,7 @@ def survey(predictor: StoredModel, images: ImageSet) -> Survey:
     """`images` is numbered as the model is, and not empty."""
     model, rows, details, codes = predictor.model, [], [], []
     wanted, seen = np.clip(_CODES // len(predictor.class_names), *_CODES_OF_A_CLASS), Counter[int]()
-    for batch in predictor._pass_over(images):
+    for batch in predictor.pass_over(images):
         given = batch.views["eval"]
         code = model.encode(given)
         own = model.decide(code)

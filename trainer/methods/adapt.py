@@ -65,7 +65,7 @@ class Adapt(Method):
 
     def __init__(self, spec: ModelSpec, settings: Settings) -> None:
         whitened = spec.network.model_copy(update={"whitening": True})
-        super().__init__(dataclasses.replace(spec, network=whitened), settings)
+        super().__init__(dataclasses.replace(spec, network=whitened, frozen=True), settings)
         if settings.dropout == 1:
             raise InputError("adapt.dropout: 1 would hide every feature. Lower it.")
         # A sample picks its mask by its own random number, so that any number of ranks hides the same features.
@@ -134,7 +134,8 @@ class Adapt(Method):
 
     def _label(self, images: Mapping[str, ImageSet], features: Features) -> TargetLabels:
         remembered = None if "source" in images else self.memory
-        found = label_target(images, features, self.settings.strategy, hints=self.hints, memory=remembered)
+        tuning = Tuning(balanced=self.balanced)
+        found = label_target(images, features, self.settings.strategy, tuning, self.hints, remembered)
         memory, most = found.memory, len(self.model.concept_names) - self.spec.concepts
         if self.keeps_head:  # its concepts keep their meanings
             groups = self.memory.groups if self.memory else torch.full((self.spec.classes, most), -1.0)

@@ -132,6 +132,8 @@ class Method(nn.Module):
     """All that changes from step to step comes from the batches, buffers or `schedule`, so a graph can replay it."""
     uses_stored_features = False
     """The backbone is frozen, and every view holds its features [B, D] of the evaluation view in place of pixels."""
+    balanced = False
+    """The engine sets it if `data.balanced` draws the labelled streams' classes equally often."""
     soft_concepts = False
     """A text model's labels reach `Batch.concepts` as probabilities, and not rounded to 0 and 1."""
     prunes_concepts = False

@@ -19,6 +19,8 @@ class ModelSpec:
     """A transformers backbone's own configuration, so that a stored model opens offline."""
     word_concepts: tuple[str, ...] = ()
     """Those of `concept_names` that a text model labelled, wherever the source's table did not."""
+    frozen: bool = False
+    """The backbone will not be trained, which saves looking for its unused weights."""
 
     @property
     def classes(self) -> int:

@@ -50,7 +50,8 @@ class Transformers(Backbone):
         has_dense_pooler = hasattr(getattr(net, "pooler", None), "dense")
         self.uses_pooler = spec.network.pooling != "hidden_state" and not has_dense_pooler
         self.width = self.check_image_size(spec)
-        self._freeze_unused(spec.image_size)
+        if not spec.frozen:
+            self._freeze_unused(spec.image_size)
 
     @staticmethod
     def _published_statistics(transformers: Any, name: str) -> Sequence[Sequence[float]]:

@@ -13,11 +13,13 @@ from torch import Tensor
 
 from data_shards import ImageSet
 from trainer.errors import InputError
+from trainer.objectives.kinds import find_kinds
 from trainer.objectives.labelling import Hints
 
 _log = logging.getLogger(__name__)
 TEMPLATES = ("a photo of a {}", "a picture of a {}")
 _TRIAL_IMAGES, _LEAST_PROOF, _LEAST_SHARE_OF_WORDS = 256, 0.7, 0.8
+_MOST_KINDS_A_CLASS = 4
 _BELIEF = 2.0
 """How many images' worth of belief a name starts with, that it means its own class."""
 
@@ -83,6 +85,8 @@ def _read(names: Sequence[str], source: ImageSet | Tensor | None, target: ImageS
         return unused(f"names such as {names[0][:40]!r} and {names[-1][:40]!r} do not describe their classes")
     if source is None and policy == "auto":
         return unused("they were not tried on the source, whose images are gone")
+    if policy == "auto" and isinstance(source, ImageSet) and _has_finer_kinds(source):
+        return unused("the concept labels split the classes into finer kinds, which are safer to go by")
     if problem := words.problem():
         if policy == "always":
             raise InputError(problem)
@@ -109,6 +113,11 @@ def _read(names: Sequence[str], source: ImageSet | Tensor | None, target: ImageS
     said = f"The class names teach too: {proof}. {_cost(words.seconds - began)}."
     facts = {"used": True, "said": said, "source_accuracy": accuracy, "seconds": words.seconds - began}
     return Names(facts, meanings, Hints((features @ prompts.T).softmax(1) @ meant, features))
+
+
+def _has_finer_kinds(source: ImageSet) -> bool:
+    """A name as broad as "waterbird" brings back the background that going by species leaves out."""
+    return len(find_kinds(source.labels, source.concepts).classes) >= _MOST_KINDS_A_CLASS * len(source.class_names)
 
 
 def _cost(seconds: float) -> str:

@@ -21,6 +21,8 @@ class Tuning:
     """Chosen on the development tasks that docs/results.md lists."""
 
     probe_c: float = 10.0
+    balanced: bool = False
+    """Every class counts alike in the probe, however few its images."""
     neighbours: int = 10
     own_share: float = 0.2
     """Of an image's own probabilities, when they are mixed with its neighbours'."""
@@ -67,7 +69,7 @@ class Source:
         self.means = class_sums(features, labels, classes) / self.counts[:, None]
         residuals = features - self.means[labels]
         self.scatter = residuals.T @ residuals
-        self.weight, self.bias = fit_probe(features, labels, classes, tuning.probe_c)
+        self.weight, self.bias = fit_probe(features, labels, classes, tuning.probe_c, tuning.balanced)
         count = int(max(1, min(tuning.neighbours, len(features) / classes / 2)))
         self.agreement = NeighbourGraph(features, count).agreement(labels) if agreement is None else agreement
 
@@ -80,7 +82,9 @@ def class_sums(rows: Tensor, labels: Tensor, classes: int) -> Tensor:
     return F.one_hot(labels, classes).to(rows.dtype).T @ rows
 
 
-def fit_probe(features: Tensor, labels: Tensor, classes: int, c: float) -> tuple[Tensor, Tensor]:
+def fit_probe(
+    features: Tensor, labels: Tensor, classes: int, c: float, balanced: bool = False
+) -> tuple[Tensor, Tensor]:
     """Logistic regression with scikit-learn's C, on the features' device. Returns the weight [D, classes] and bias."""
     weight, bias = features.new_zeros(features.shape[1], classes), features.new_zeros(classes)
     optimizer = torch.optim.LBFGS(
@@ -89,9 +93,11 @@ def fit_probe(features: Tensor, labels: Tensor, classes: int, c: float) -> tuple
     # The bias is a weight on a constant of the features' own size, which keeps the problem well conditioned.
     constant = features.shape[1] ** -0.5 * 4
 
+    shares = len(labels) / classes / labels.bincount(minlength=classes).clamp(min=1).to(features) if balanced else None
+
     def loss() -> Tensor:
         optimizer.zero_grad()
-        fit = F.cross_entropy(torch.addmm(bias * constant, features, weight), labels, reduction="sum")
+        fit = F.cross_entropy(torch.addmm(bias * constant, features, weight), labels, shares, reduction="sum")
         total = fit + weight.square().sum() / (2 * c)
         total.backward()
         return total

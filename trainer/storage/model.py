@@ -145,7 +145,7 @@ def rebuild_model(
     network = Network(pretrained=False, pooling=stored.network.stored_pooling, **kept)
     try:
         settings = section.model_validate(description.settings)
-        model = builder.build_model(dataclasses.replace(stored, network=network), settings)
+        model = builder.build_model(dataclasses.replace(stored, network=network, frozen=True), settings)
         model.drop_concepts(description.dropped_concepts)
         model.load_state_dict(weights)
         model.divide_logits(description.temperature)

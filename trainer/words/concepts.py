@@ -5,9 +5,11 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
+import torch
 import torch.nn.functional as F
 from scipy.special import expit
 from sklearn.metrics import roc_auc_score
+from torch import Tensor
 
 from data_shards import ImageSet
 from trainer.objectives.kinds import some_of_each
@@ -20,9 +22,9 @@ _NEUTRAL = (
     *("is small", "is large", "is dark", "is colourful"),
     *("has a pattern", "has a smooth surface", "has several parts", "is heavy"),
 )
-_SLOPE, _OFFSET = 0.4, -1.0
+_SLOPE, _OFFSET = 0.3, -1.5
 """Of the logistic curve, fitted to the development phrases in benchmarks/words."""
-_SUREST = 0.99
+_SUREST, _FEWEST_IN_A_FAMILY = 0.99, 3
 _LEAST_LOGIT, _LEAST_BETWEEN_CLASSES, _MOST_CORRELATION, _LEAST_AUC = 1.0, 0.03, 0.9, 0.6
 
 
@@ -33,7 +35,7 @@ def label_with_words(images: ImageSet, phrases: Sequence[str], reader: Reader) -
     """
     rows, columns = some_of_each(images.labels), [images.concept_names.index(phrase) for phrase in phrases]
     texts = F.normalize(reader.texts([*phrases, *_NEUTRAL], TEMPLATES).mean(1), dim=1)
-    directions = texts[: len(phrases)] - texts.mean(0)
+    directions = texts[: len(phrases)] - _backgrounds(phrases, texts)
     logits = (reader.images(images.subset(rows)) @ directions.T).double().numpy() * reader.scale
     scores, between = drawn_to_classes(logits, images.labels, rows)
     given = images.concepts[:, columns]
@@ -44,6 +46,14 @@ def label_with_words(images: ImageSet, phrases: Sequence[str], reader: Reader) -
     for warning in warnings:
         _log.warning("data.concept_words: %s", warning)
     return replace(images, concepts=concepts), warnings
+
+
+def _backgrounds(phrases: Sequence[str], texts: Tensor) -> Tensor:
+    """What each phrase stands against: all `texts`, or its family. "red wings" alone would find any spread wings."""
+    endings = np.array([phrase.split()[-1].casefold() for phrase in phrases])
+    family = torch.tensor(endings[:, None] == endings).float()
+    sizes = family.sum(1, keepdim=True)
+    return torch.where(sizes >= _FEWEST_IN_A_FAMILY, family @ texts[: len(phrases)] / sizes, texts.mean(0))
 
 
 def drawn_to_classes(logits: np.ndarray, labels: np.ndarray, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -58,7 +68,7 @@ def drawn_to_classes(logits: np.ndarray, labels: np.ndarray, rows: np.ndarray) -
     within = np.square(residuals).sum(0) / max(1, len(rows) - np.count_nonzero(counts))
     between = (1 - within / (logits.var(0, ddof=1) + 1e-12)).clip(0, 1)
     scores = means[labels]
-    scores[rows] += residuals * (1 - between)
+    scores[rows] += residuals * (1 - between) ** 2
     return scores, between
 
 

@@ -33,7 +33,7 @@ class Reader:
 
     @functools.cached_property
     def _backbone(self) -> Backbone:
-        spec = ModelSpec(self.name, self.encoder.image_size, (), (), (), Network(pooling="published"))
+        spec = ModelSpec(self.name, self.encoder.image_size, (), (), (), Network(pooling="published"), frozen=True)
         with torch.random.fork_rng(devices=[]):
             return build_backbone(spec).requires_grad_(False)
 
