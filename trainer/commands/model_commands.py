@@ -192,6 +192,8 @@ def _suggest(arguments: argparse.Namespace) -> None:
 def _name(arguments: argparse.Namespace) -> None:
     names = _pairs(arguments.names, "OLD=NEW", str.partition)
     model = _load(arguments, "cpu" if names else None)
+    for concept in arguments.accept or []:
+        model.concept_column(concept)
     if not names or arguments.accept is not None or arguments.vocabulary:
         offers = _suggested_names(model, arguments)
         if arguments.accept is None and not names:
@@ -200,7 +202,6 @@ def _name(arguments: argparse.Namespace) -> None:
             print("The fit is an AUC: 0.5 by chance, 1 at best. Add --accept to take these names, or give OLD=NEW.")
             return
         for concept in [] if arguments.accept is None else arguments.accept or offers:
-            model.concept_column(concept)
             if concept not in offers:
                 raise InputError(f"No name is suggested for {concept!r}. Give one as OLD=NEW.")
             names.setdefault(concept, offers[concept].name)
@@ -209,9 +210,11 @@ def _name(arguments: argparse.Namespace) -> None:
 
 
 def _suggested_names(model: "Predictor", arguments: argparse.Namespace) -> dict[str, "Suggestion"]:
+    from trainer.storage.names import read_suggestions
     from trainer.storage.run_data import open_run_data
 
-    if model.suggested_names and not (arguments.vocabulary or arguments.images or arguments.text_model != TEXT_MODEL):
+    is_new = arguments.vocabulary or arguments.images or arguments.text_model != TEXT_MODEL
+    if not is_new and read_suggestions(model.folder, model.description.weights_sha256):
         return model.suggested_names
     if arguments.images:
         images = data_shards.open_images(arguments.images)
