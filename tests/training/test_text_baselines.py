@@ -59,6 +59,17 @@ def test_text_concepts_are_the_names_embeddings_and_can_be_set(task, tmp_path, s
     assert not torch.allclose(low.logits, high.logits)
 
 
+def test_a_file_of_phrases_is_a_bank_without_any_table(task, tmp_path, siglip):
+    (words := tmp_path / "words.txt").write_text("is round\nhas a curl\n")
+    settings = {"method": "pcbm", "pcbm.concept_prompt": "{}", "backbone": siglip, "text_model": siglip, "steps": 1}
+    run(task, tmp_path / "run", settings | AS_GIVEN | {"data.concepts": "null", "data.concept_words": words})
+    model, texts = trainer.load(tmp_path / "run"), ["is round", "has a curl"]
+    assert list(model.concept_names) == texts
+    torch.testing.assert_close(
+        model.model.planes.weight, published(siglip, texts, torch.rand(1, 3, 32, 32)).text_embeds
+    )
+
+
 def test_a_rare_concept_is_mostly_absent_and_one_without_labels_is_centred():
     scores = torch.tensor([[1.0] * 9 + [5.0], list(range(10))]).T
     middles, margins = middles_and_margins(scores, torch.tensor([[0] * 9 + [1], [-1] * 10]).T)
