@@ -18,7 +18,7 @@ def read_phrases(file: Path, setting: str, most: int = MOST_PHRASES) -> dict[int
     if file.stat().st_size > MOST_BYTES:
         raise InputError(too_many)
     try:
-        phrases = {number: tidy(line) for number, line in numbered_lines(file)}
+        phrases = {number: tidy(line).replace("\xa0", " ") for number, line in numbered_lines(file)}
     except DataError as error:
         raise InputError(f"{setting}: {error}") from error
     if not phrases:
