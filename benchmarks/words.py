@@ -74,7 +74,7 @@ def areas(values: np.ndarray, truth: np.ndarray) -> list[float]:
 
 @torch.no_grad()
 def effect_of_flips(model: StoredModel, images: ImageSet) -> float:
-    """The share of its answer's probability that an image loses when one labelled concept that it shows is switched off."""
+    """The share of its answer's probability that an image loses when a labelled concept it shows is switched off."""
     code = torch.cat([model.model.encode(batch.views["eval"]) for batch in model.pass_over(images)])
     own, losses = model.model.decide(code), []
     sure, answers = own.logits.softmax(1).max(1)

@@ -168,7 +168,7 @@ class StoredModel:
         self.description = self.description.model_copy(update={"given_names": given})
 
     def suggest_names(
-        self, images: ImageSet, vocabulary: str | os.PathLike[str] | None = None, text_model: str | Reader = TEXT_MODEL
+        self, images: ImageSet, vocabulary: str | os.PathLike[str] | None = None, text_model: str | Reader | None = None
     ) -> dict[str, Suggestion]:
         """Find and store an offer for each discovered concept, by some of these images and a file of phrases."""
         from trainer.words.naming import best_phrases, read_vocabulary
@@ -176,6 +176,7 @@ class StoredModel:
         first = self.model.labelled_concepts
         if first == len(self.concept_names):
             raise InputError(f"{self.run_dir} has no discovered concepts to name.")
+        text_model = text_model or self.description.text_model or TEXT_MODEL
         reader = text_model if isinstance(text_model, Reader) else Reader(text_model, FeaturePass(self.device))
         phrases = read_vocabulary(None if vocabulary is None else Path(vocabulary), self.class_names, reader)
         phrases = [phrase for phrase in phrases if phrase not in self.concept_names]

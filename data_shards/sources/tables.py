@@ -47,7 +47,8 @@ def read_image_table(
 def listing_and_account(file: Path, folders: Sequence[Path], part: str | None, layout: Layout) -> tuple[Listing, str]:
     """The table's images, and a line that says how they were read."""
     whole = _with_header(read_table(file, (*PATH_HEADINGS, *layout.names("image_column"))))
-    advice = set(matching(whole.header, ADVICE_HEADINGS)) - set(matching(whole.header, layout.names("label_column")))
+    asked_for = matching(whole.header, (*layout.names("label_column"), *layout.names("image_column")))
+    advice = set(matching(whole.header, ADVICE_HEADINGS)) - set(asked_for)
     table, coding = whole.without([*advice, *matching(whole.header, layout.names("ignore_columns"))]), Coding(layout)
     if part in UNLABELLED_PARTS and not _is_in_part(table, part).any():
         part, layout = None, replace(layout, label_column=())

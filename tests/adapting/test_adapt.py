@@ -95,7 +95,8 @@ def test_under_the_probe_the_head_answers_new_images_more_as_a_probe_does(adapt,
         table = FeatureTable(predictor.model.first_backbone(), predictor.view, sets, FeaturePass(predictor.device))
         source, new = (F.normalize(table.of(images), dim=1) for images in sets)
         probe = LogisticRegression(C=10 / float(source.var(0).sum()), max_iter=1000).fit(source, sets[0].labels)
-        answers = predictor.model(table.of(sets[1])).logits.detach().softmax(1).numpy()
+        logits = predictor.model(table.of(sets[1])).logits.detach() * predictor.description.temperature  # as trained
+        answers = logits.softmax(1).numpy()
         agreement[weight] = np.minimum(answers, probe.predict_proba(new)).sum(1).mean()
     assert agreement[3] > agreement[0] + 0.05
 

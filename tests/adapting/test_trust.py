@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from hypothesis import given
 from hypothesis import strategies as st
-from PIL import Image
+from PIL import Image, ImageOps
 from safetensors.torch import load_file
 from scipy.special import softmax
 from sklearn.metrics import roc_auc_score
@@ -187,6 +187,36 @@ def test_a_model_adapts_again_without_its_source(task, adapted, tmp_path, monkey
     assert_same_state(copy, model.run_dir)
     assert main(["report", "copy", "--out=report.html"]) == 0
     assert main(["adapt", str(task / "test"), "--init=copy", "--steps=1", "--precision=fp32"]) == 0
+
+
+def test_concepts_keep_their_meanings_through_init_and_resuming(task, settings, adapted, tmp_path):
+    other = settings | {"init": adapted, "data.source": task / "target", "data.target": task / "test"}
+    for steps in (2, 3):
+        run(task, tmp_path, other | {"steps": steps})
+        first, then = (load_file(folder / "model/source.safetensors")["groups"] for folder in (adapted, tmp_path))
+        assert torch.equal(first, then)
+
+
+def test_init_leaves_the_number_of_concepts_open_for_other_classes(task, settings, tmp_path):
+    for name in ("zero", "one"):
+        shutil.copytree(task / "source" / name, tmp_path / "two" / name)
+    brief = settings | {"steps": 1, "data.target": "null", "data.test": "null"}
+    run(task, tmp_path / "first", brief | {"data.source": tmp_path / "two"})
+    run(task, tmp_path / "then", brief | {"init": tmp_path / "first"})
+    assert len(trainer.load(tmp_path / "first").concept_names) == 2 < len(trainer.load(tmp_path / "then").concept_names)
+
+
+def test_labelled_target_images_count_for_the_verdict(task, settings, tmp_path):
+    for file in task.glob("target/*/*.png"):
+        (tmp_path / "new" / file.parent.name).mkdir(parents=True, exist_ok=True)
+        ImageOps.invert(Image.open(file)).save(tmp_path / "new" / file.parent.name / file.name)
+    metrics = run(
+        task,
+        tmp_path / "run",
+        settings | dict.fromkeys(("data.target", "data.test", "data.labelled"), tmp_path / "new"),
+    )
+    low, high = metrics["adaptation"]["accuracy_range"]
+    assert metrics["target"]["accuracy"] > 0.7 and low - 0.15 < metrics["target"]["accuracy"] < high + 0.15
 
 
 def test_a_model_without_its_memory_asks_for_the_source(task, adapted, tmp_path, capsys):

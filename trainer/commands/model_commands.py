@@ -10,7 +10,6 @@ from typing import TYPE_CHECKING, Any
 
 import data_shards
 from data_shards.commands import add_layout_options
-from trainer.config import TEXT_MODEL
 from trainer.errors import InputError
 
 if TYPE_CHECKING:
@@ -83,7 +82,7 @@ def add_model_commands(commands: Any) -> None:
     name.add_argument("--accept", metavar="CONCEPT", nargs="*", help="take the suggestions for these, or for all")
     name.add_argument("--vocabulary", type=Path, metavar="FILE", help="suggest from these phrases, one a line")
     name.add_argument("--images", help=f"suggest by these images, in place of the run's own: {_DATA}")
-    name.add_argument("--text_model", default=TEXT_MODEL, help=f"a SigLIP or a CLIP (default: {TEXT_MODEL})")
+    name.add_argument("--text_model", help="a SigLIP or a CLIP (default: the run's)")
 
     report = add("report", _report, "write one HTML file that explains the model and works offline")
     report.add_argument("--out", type=Path, required=True, help="the HTML file to write")
@@ -213,7 +212,7 @@ def _suggested_names(model: "Predictor", arguments: argparse.Namespace) -> dict[
     from trainer.storage.names import read_suggestions
     from trainer.storage.run_data import open_run_data
 
-    is_new = arguments.vocabulary or arguments.images or arguments.text_model != TEXT_MODEL
+    is_new = arguments.vocabulary or arguments.images or arguments.text_model
     if not is_new and read_suggestions(model.folder, model.description.weights_sha256):
         return model.suggested_names
     if arguments.images:

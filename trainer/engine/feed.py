@@ -100,7 +100,7 @@ class Feed:
             return {}
         labelled, warnings = label_with_words(ImageSet.joined([*sets.values()]), self._word_concepts, self.reader)
         concepts = from_first_rank(labelled.concepts if soft else labelled.concepts.round().astype(np.int8))
-        for name, own in zip(sets, np.split(concepts, [len(sets["source"])]), strict=False):
+        for name, own in zip(sets, np.split(concepts, np.cumsum([*map(len, sets.values())])), strict=False):
             images = dataclasses.replace(sets[name], concepts=own)
             self.streams[name] = dataclasses.replace(self.streams[name], images=images)
         return {"words": {"text_model": self.reader.name, "seconds": self.reader.seconds, "warnings": warnings}}

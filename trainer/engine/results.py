@@ -70,14 +70,14 @@ def _store_model(loop: Loop, splits: Splits, description: Description, weights: 
     except InputError as error:  # the model is worth storing even so
         _log.warning("The model is stored without a verdict. %s", error)
         findings = Findings(weights)
-    extras = {MEMORY: method.memory, FAMILIAR: findings.familiarity}
+    extras = {MEMORY: method.source_memory, FAMILIAR: findings.familiarity}
     save_with_extras(
         folder, description, findings.weights, {name: own._asdict() for name, own in extras.items() if own}
     )
     if not config.data.source and (names := read_names(find_model(Path(config.init or "").expanduser()))):
         write_names(folder, names | read_names(folder))  # the concepts are still those of `init`
     # Names are offered only by images that the text model has seen already, so that it costs little.
-    seen = splits.target if method.hints else splits.source if config.data.concept_words else None
+    seen = splits.target if method.target_hints else splits.source if config.data.concept_words else None
     has_discovered = len(method.model.concept_names) - len(findings.dropped) > method.model.labelled_concepts
     if seen and has_discovered and not read_suggestions(folder, description.weights_sha256):
         stored = StoredModel.open(folder, str(loop.stepper.device), config.method)

@@ -22,7 +22,8 @@ from trainer.evaluation.verdict import FEWEST_IMAGES, judge
 from trainer.methods.base import Method
 from trainer.models.concept_embedding import ConceptEmbeddingModel
 from trainer.objectives.kinds import find_kinds
-from trainer.objectives.labelling import Hints
+from trainer.objectives.labelling import Hints, class_sums
+from trainer.objectives.target_labels import nearest_kinds
 from trainer.splits import Splits
 from trainer.storage.model import Description, rebuild_model
 from trainer.storage.names import read_names
@@ -52,7 +53,7 @@ class Review:
     def of(self, weights: dict[str, Tensor], may_change: bool) -> Findings:
         description, findings, device = self.description, Findings(weights), self.feed.launch.device
         self.model = rebuild_model(description, weights, self.folder, description.method).to(device)
-        source, kinds, classes = self._source()
+        source, kinds, classes = self._with_shots(*self._source())
         target = self.splits.target and self._look(self.splits.target.subset(np.arange(self._count("target"))))
         if may_change and self.method.prunes_concepts:
             self._prune(findings, source, target)
@@ -85,7 +86,7 @@ class Review:
 
     def _source(self) -> tuple[Look, Tensor, Tensor]:
         """A sample of the source, or of the memory of it, with each row's kind and each kind's class."""
-        source, memory = self.splits.source, self.method.memory
+        source, memory = self.splits.source, self.method.source_memory
         if not len(source):
             assert memory is not None
             recalled, kinds = memory.recall()
@@ -96,6 +97,15 @@ class Review:
         places = np.arange(len(source)) - np.repeat(sizes.cumsum() - sizes, sizes)
         rows = np.union1d(np.arange(self._count("source")), order[places < _SAMPLE_OF_A_CLASS // 2])
         return self._look(source.subset(rows)), torch.tensor(found.of_images[rows]), torch.tensor(found.classes)
+
+    def _with_shots(self, source: Look, kinds: Tensor, classes: Tensor) -> tuple[Look, Tensor, Tensor]:
+        """The labelled target images join the source, so that what they put right does not count against the model."""
+        if not (labelled := self.splits.labelled):
+            return source, kinds, classes
+        shots, labels = self._look(labelled.subset(np.arange(self._count("labelled")))), labelled.labels[: self.size]
+        of_kinds = np.append(classes.numpy(), np.setdiff1d(labels, classes))
+        own = nearest_kinds(shots.unit, labels, class_sums(source.unit, kinds, len(of_kinds)), of_kinds)
+        return Look(*map(torch.cat, zip(source, shots, strict=True))), torch.cat([kinds, own]), torch.tensor(of_kinds)
 
     def _prune(self, findings: Findings, source: Look, target: Look | None) -> None:
         assert isinstance(self.model, ConceptEmbeddingModel)
@@ -116,7 +126,7 @@ class Review:
     def _judge(self, source: Look, kinds: Tensor, classes: Tensor, target: Look) -> dict[str, Any]:
         method, count, signs = self.method, len(target.unit), None
         if count >= FEWEST_IMAGES and len(kinds.unique()) > 1:
-            hints = method.hints and Hints(*(part[:count] for part in method.hints))
+            hints = method.target_hints and Hints(*(part[:count] for part in method.target_hints))
             signs = read_signs(source.unit, kinds, classes, target.unit, target.logits.argmax(1), hints)
         held_back = method.held_back() if self.feed.streams.keys() - {"source"} else "the method never saw the target"
         frozen = not any(weight.requires_grad for name, weight in method.named_parameters() if "backbone." in name)

@@ -26,7 +26,13 @@ from trainer.engine.loop import Loop
 from trainer.engine.meeting import wait_for_first_rank
 from trainer.engine.results import write_results
 from trainer.engine.selection import Selection
-from trainer.engine.starting_point import absent_source, initial_memory, take_initial_weights, with_inherited_settings
+from trainer.engine.starting_point import (
+    absent_source,
+    inherit_concept_count,
+    initial_memory,
+    take_initial_weights,
+    with_inherited_settings,
+)
 from trainer.engine.stepper import Stepper
 from trainer.engine.threads import share_cores
 from trainer.engine.updates import UpdatesStepper, has_own_updates
@@ -69,6 +75,7 @@ def train(config: Config) -> Outcome:
         # Packing, downloads and builds take file locks, so they happen once and under no collective's time-out.
         splits = open_splits(config.data, method_class(config.method).needs_concept_labels, absent_source(config))
         config = resolve_auto(config, splits.source)
+        inherit_concept_count(config, splits.source)
         if launch.rank == 0:
             run_folder.check_same_experiment(config)
         method = build_method(config, splits)
@@ -102,8 +109,8 @@ def prepare_stepper(
         raise InputError("batch_size leaves one image per rank, too few for batch norm. Raise it, or freeze the norm.")
     method_facts: dict[str, Any] = {"init": take_initial_weights(method, config)} if config.init and not resumed else {}
     if not config.data.source or (config.init and not resumed and method.remembers_source):
-        method.memory = initial_memory(config)
-    method.to(launch.device).balanced = config.data.balanced
+        method.source_memory = initial_memory(config)
+    method.to(launch.device).draws_balanced = config.data.balanced
     method_facts |= feed.use_words(method.soft_concepts)
     method_facts |= method.setup(feed.images, feed.eval_view, config.seed)
     method.read_words(feed.images, feed.reader)

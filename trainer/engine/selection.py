@@ -31,7 +31,7 @@ class Selection:
         # Packing shuffles, so the first images are a fair sample.
         target = splits.target
         self.unlabelled = target and target.subset(np.arange(min(len(target), _UNLABELLED_SAMPLE)))
-        self.source, memory = splits.source, stepper.method.memory
+        self.source, memory = splits.source, stepper.method.source_memory
         recalled = not len(self.source) and memory
         self.source_labels = (
             recalled.classes.repeat_interleave(recalled.counts).numpy() if recalled else self.source.labels

@@ -6,6 +6,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from data_shards import ImageSet
 from trainer.config import Config
 from trainer.errors import InputError
 from trainer.methods import is_users_method
@@ -35,7 +36,7 @@ def with_inherited_settings(config: Config) -> Config:
         folder = _model_folder(config.init)
         description = read_description(folder)
         before = description.spec.network
-        _fill_in(config, description.spec.backbone, description.spec.image_size, _discovered(folder, description))
+        _fill_in(config, description.spec.backbone, description.spec.image_size, None)
         if config.backbone != description.spec.backbone:
             before = None
     else:
@@ -48,7 +49,18 @@ def with_inherited_settings(config: Config) -> Config:
         description = read_description(_model_folder(config.init or ""))
         config.views.eval, network.instance_norm = description.view, description.spec.network.instance_norm
         config.options["embedding_size"] = description.settings.get("embedding_size", config.options["embedding_size"])
+        config.text_model = description.text_model or config.text_model  # whose trial on the source is remembered
     return config
+
+
+def inherit_concept_count(config: Config, source: ImageSet) -> None:
+    """A new run has as many discovered concepts as `init`, if that model's head suits its classes and concepts."""
+    if config.init and config.options.get("discovered", 0) is None and stored_config(Path(config.run_dir)) is None:
+        folder = _model_folder(config.init)
+        description = read_description(folder)
+        spec = description.spec
+        if (spec.class_names, spec.concept_names) == (source.class_names, source.concept_names):
+            config.options["discovered"] = _discovered(folder, description)
 
 
 def absent_source(config: Config) -> ModelSpec | None:
@@ -70,8 +82,10 @@ def absent_source(config: Config) -> ModelSpec | None:
 
 def initial_memory(config: Config) -> SourceMemory | None:
     folder = _model_folder(config.init or "")
+    if config.data.source and not (folder / MEMORY).exists():
+        return None
     tensors = read_extra(folder, read_description(folder), MEMORY)
-    return tensors and SourceMemory(**tensors)
+    return SourceMemory(**tensors) if tensors else None
 
 
 def _fill_in(config: Config, backbone: str, image_size: Any, discovered: int | None) -> None:

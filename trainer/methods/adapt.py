@@ -45,7 +45,8 @@ class Adapt(Method):
     auto_backbones = ("facebook/dinov2-small",) * 2
     auto_image_size = 224
     static_step = uses_stored_features = soft_concepts = remembers_source = True
-    keeps_head = has_size = follows_probe = False
+    keeps_head = follows_probe = False
+    resumed_groups: Tensor | None = None
     names = Names({})
     hesitation: str | None = None
     model: ConceptEmbeddingModel
@@ -89,17 +90,19 @@ class Adapt(Method):
 
     def read_words(self, images: Mapping[str, ImageSet], words: Words) -> None:
         if "target" in images:
-            remembered = self.memory.meanings if self.memory and self.memory.meanings.numel() else None
+            remembered = (
+                self.source_memory.meanings if self.source_memory and self.source_memory.meanings.numel() else None
+            )
             source, policy = images.get("source", remembered), self.settings.class_names
             self.names = read_class_names(self.spec.class_names, source, images["target"], words, policy)
-            self.hints = self.names.target
+            self.target_hints = self.names.target
 
     def read_features(self, images: Mapping[str, ImageSet], features: Features) -> dict[str, Any]:
         found = from_first_rank(self._label(images, features) if rank() == 0 else None)
         assert isinstance(found, TargetLabels)
         whitening = self.model.backbone.whitening
         assert whitening is not None
-        self.memory, groups = found.memory, found.memory.groups
+        self.source_memory, groups = found.memory, found.memory.groups
         self.model.drop_concepts(self.model.concept_names[self.spec.concepts + groups.shape[1] :])
         if not self.keeps_head:
             whitening.centre.copy_(found.centre)
@@ -113,14 +116,14 @@ class Adapt(Method):
         self._keep(True, groups=torch.where(groups < 0, -1, groups.clamp(_GROUP_DOUBT, 1 - _GROUP_DOUBT)))
         self._keep(True, kind_classes=found.classes, kind_concepts=found.concepts)
         if "source" not in images:
-            recalled, kinds = self.memory.recall()
+            recalled, kinds = self.source_memory.recall(self.draws_balanced)
             self._keep(False, recalled=recalled, recalled_kinds=kinds)
             with torch.no_grad():
                 first = [self.model(rows).concepts for rows in features(images["target"]).split(1024)]
             self._keep(True, first_concepts=torch.cat(first)[:, : self.spec.concepts])
         if "target" not in images:
             return {}
-        by_probe = found.strategy == "probe" and self.hints is None
+        by_probe = found.strategy == "probe" and self.target_hints is None
         self.follows_probe = by_probe and has_moved and self.settings.lambda_probe > 0
         weight, bias = whitening.after(*found.probe)
         self._keep(True, probe_weight=weight, probe_bias=bias)
@@ -133,15 +136,18 @@ class Adapt(Method):
         return {"adaptation": facts}
 
     def _label(self, images: Mapping[str, ImageSet], features: Features) -> TargetLabels:
-        remembered = None if "source" in images else self.memory
-        tuning = Tuning(balanced=self.balanced)
-        found = label_target(images, features, self.settings.strategy, tuning, self.hints, remembered)
-        memory, most = found.memory, len(self.model.concept_names) - self.spec.concepts
-        if self.keeps_head:  # its concepts keep their meanings
-            groups = self.memory.groups if self.memory else torch.full((self.spec.classes, most), -1.0)
+        remembered = None if "source" in images else self.source_memory
+        tuning = Tuning(balanced=self.draws_balanced)
+        found = label_target(images, features, self.settings.strategy, tuning, self.target_hints, remembered)
+        memory = remembered if remembered and "labelled" not in images else found.memory  # a copy of a copy would fade
+        most = len(self.model.concept_names) - self.spec.concepts
+        if self.resumed_groups is not None:
+            groups = self.resumed_groups
+        elif self.keeps_head:  # its concepts keep their meanings
+            groups = self.source_memory.groups if self.source_memory else torch.full((self.spec.classes, most), -1.0)
         elif self.settings.grouped:
             means = F.normalize(F.one_hot(memory.classes, self.spec.classes).T.float(), p=1, dim=1) @ memory.means
-            fill = self.has_size or self.settings.discovered is not None
+            fill = self.settings.discovered is not None
             groups = find_groups(means, memory.concepts, memory.classes, most, fill)
         else:
             groups = torch.full((self.spec.classes, most), -1.0)
@@ -153,9 +159,9 @@ class Adapt(Method):
             self.register_buffer(name, value.to(self.model.head.weight.device, copy=True), persistent)
 
     def _take_stored_size(self, state: dict[str, Tensor], prefix: str, *_: Any) -> None:
-        """A checkpoint lacks the spare concepts."""
+        """A checkpoint lacks the spare concepts, and has settled what the others mean."""
         self.model.drop_concepts(self.model.concept_names[len(state[f"{prefix}model.mixer.bias"]) :])
-        self.has_size = True
+        self.resumed_groups = state[f"{prefix}groups"].round().cpu() if f"{prefix}groups" in state else None
 
     def held_back(self) -> str | None:
         return self.hesitation

@@ -132,16 +132,16 @@ class Method(nn.Module):
     """All that changes from step to step comes from the batches, buffers or `schedule`, so a graph can replay it."""
     uses_stored_features = False
     """The backbone is frozen, and every view holds its features [B, D] of the evaluation view in place of pixels."""
-    balanced = False
+    draws_balanced = False
     """The engine sets it if `data.balanced` draws the labelled streams' classes equally often."""
     soft_concepts = False
     """A text model's labels reach `Batch.concepts` as probabilities, and not rounded to 0 and 1."""
     prunes_concepts = False
     """The stored model, a `ConceptEmbeddingModel`, loses its dead and duplicate discovered concepts."""
     remembers_source = False
-    memory: SourceMemory | None = None
+    source_memory: SourceMemory | None = None
     """If it does: what is stored with the model. A run starts with that of `init`."""
-    hints: Hints | None = None
+    target_hints: Hints | None = None
     """A second teacher's view of the target, which the verdict consults too."""
     second_derivatives = False
     """A loss holds a gradient, so the engine avoids the kernels that cannot be differentiated twice."""

@@ -27,10 +27,13 @@ class SourceMemory(NamedTuple):
     meanings: Tensor
     """`class_names.Names.meanings`, or empty."""
 
-    def recall(self) -> tuple[Tensor, Tensor]:
+    def recall(self, balanced: bool = False) -> tuple[Tensor, Tensor]:
         """Features like the source's, and their kinds: the same ones every time."""
-        share = min(4.0, _RECALLED / int(self.counts.sum()))
-        kinds = torch.arange(len(self.means)).repeat_interleave((self.counts * share).ceil().long().clamp(min=4))
+        counts = self.counts.float()
+        if balanced:
+            counts *= counts.sum() / len(self.classes.unique()) / self.classes.bincount(counts)[self.classes].float()
+        share = min(4.0, _RECALLED / float(counts.sum()))
+        kinds = torch.arange(len(self.means)).repeat_interleave((counts * share).ceil().long().clamp(min=4))
         variances, axes = torch.linalg.eigh(self.covariance.double())
         root = (axes * variances.clamp(min=0).sqrt()) @ axes.T  # the symmetric one has no arbitrary signs
         noise = torch.randn(len(kinds), len(root), generator=torch.Generator().manual_seed(0))

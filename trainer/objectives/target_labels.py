@@ -71,7 +71,7 @@ def label_target(
         new = np.setdiff1d(labelled.labels, classes)  # classes that the source lacks
         classes, concepts = np.append(classes, new), np.pad(concepts, ((0, len(new)), (0, 0)), constant_values=-1)
         shots = standardised(labelled)
-        own = _nearest_kinds(shots, labelled.labels, class_sums(rows, labels, len(classes)), classes)
+        own = nearest_kinds(shots, labelled.labels, class_sums(rows, labels, len(classes)), classes)
         rows, labels = torch.cat([rows, shots]), torch.cat([labels, own])
         ids, kinds = np.concatenate([labelled.content_ids, ids]), np.concatenate([own.cpu().numpy(), kinds])
     fitted = Source(rows, labels, len(classes), tuning, memory and float(memory.agreement))
@@ -106,7 +106,7 @@ def label_target(
     return TargetLabels(found, weights, *of_kinds, middle.cpu(), matrix.cpu(), probe, strategy, evidence, kept)
 
 
-def _nearest_kinds(rows: Tensor, labels: np.ndarray, sums: Tensor, classes: np.ndarray) -> Tensor:
+def nearest_kinds(rows: Tensor, labels: np.ndarray, sums: Tensor, classes: np.ndarray) -> Tensor:
     """For each row, the kind of its own class whose mean it points to."""
     of_another_class = torch.from_numpy(labels[:, None] != classes).to(rows.device)
     return (rows @ F.normalize(sums, dim=1).T).masked_fill(of_another_class, -torch.inf).argmax(1)

@@ -50,6 +50,8 @@ class Description(BaseModel):
     """Whether scores leave those out. Published lists score them."""
     stored_features: bool = False
     """Whether the backbone was frozen, and its features read from the store."""
+    text_model: str | None = None
+    """The run's. The model does not need it."""
     dropped_concepts: list[str] = []
     """Discovered concepts that the method builds and the stored model lacks."""
     temperature: PositiveFloat = 1.0
@@ -86,6 +88,7 @@ def describe_model(config: Config, method: Method, splits: Splits, step: int, st
         few_shot_images=splits.few_shot_ids().tolist(),
         drop_few_shot_images=splits.drop_overlap,
         stored_features=method.uses_stored_features,
+        text_model=config.text_model,
         dropped_concepts=list(method.model.dropped_concepts),
     )
 
