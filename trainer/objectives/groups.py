@@ -1,5 +1,7 @@
 """Discovers concepts as what groups of similar classes share: as few as tell apart what the labelled ones do not."""
 
+import math
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -31,6 +33,9 @@ def find_groups(means: Tensor, concepts: Tensor, classes: Tensor, most: int, fil
         wanted = wanted * (members[best][:, None] == members[best])
         worth[standard @ standard[best] > _MOST_CORRELATION] = 0
     if wanted[:-1, :-1].any():  # groups do not part all classes, so some concepts must be learnt freely
+        bits = math.ceil(math.log2(len(means)))
+        if not fill and concepts.shape[1] >= 2 * bits:  # with many, the head would stop listening to the labelled ones
+            return torch.full((len(means), min(most, bits + 2)), -1.0)
         chosen, fill = chosen[: most * 2 // 3], True
     return F.pad(candidates[chosen].T, (0, (most - len(chosen)) * fill), value=-1)
 
