@@ -164,7 +164,7 @@ def test_predict_marks_another_kind_of_image(task, adapted, tmp_path):
     assert trainer.load(adapted).unfamiliar(rows[0]["path"]) == [pytest.approx(float(rows[0]["unfamiliar"]), abs=1e-4)]
 
 
-def test_a_model_adapts_again_without_its_source(task, adapted, tmp_path, monkeypatch):
+def test_a_model_adapts_again_without_its_source(task, adapted, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     first = shutil.copytree(adapted / "model", tmp_path / "first")
     assert main(["name", "first", "concept_0=ring"]) == 0
@@ -176,7 +176,7 @@ def test_a_model_adapts_again_without_its_source(task, adapted, tmp_path, monkey
         "--precision=fp32",
     ]
     command = ["adapt", "--init", "first", str(task / "target"), *more]
-    assert main(command) == 0
+    assert main(command) == 0 and "warning" not in capsys.readouterr().err
     metrics, model = metrics_of(tmp_path / "runs/adapt-target"), trainer.load("runs/adapt-target")
     assert metrics["data"]["images"]["source"] == 0 and not metrics["init"]["not_taken"]
     assert metrics["target"]["accuracy"] >= metrics_of(adapted)["target"]["accuracy"] - 0.1 > 0.45

@@ -31,6 +31,8 @@ class Selection:
         # Packing shuffles, so the first images are a fair sample.
         target = splits.target
         self.unlabelled = target and target.subset(np.arange(min(len(target), _UNLABELLED_SAMPLE)))
+        if self.unlabelled:  # pictures name the predicted classes
+            self.unlabelled = self.unlabelled.aligned_to(splits.source.class_names, ())
         self.source, memory = splits.source, stepper.method.source_memory
         recalled = not len(self.source) and memory
         self.source_labels = (

@@ -12,9 +12,9 @@ _GOOD, _POOR, _WIDEST_RANGE = 0.85, 0.6, 0.5
 class Fit(NamedTuple):
     """The accuracy is a product of the signs' powers. `python -m benchmarks.verdict` fits them."""
 
-    neighbours: float = 0.42
-    second_opinions: float = 0.72
-    trained_backbone: float = 1.5
+    neighbours: float = 0.40
+    second_opinions: float = 0.92
+    trained_backbone: float = 1.34
     """A further power where the backbone was trained, since its features then lean towards the model's own answers."""
 
     def accuracy(self, signs: Signs, frozen: bool) -> float:

@@ -25,10 +25,10 @@ from trainer.objectives.contrast import contrastive_loss
 from trainer.objectives.groups import find_groups
 from trainer.objectives.labelling import Tuning
 from trainer.objectives.supervised import accuracy, at_least_float32, concept_loss, labels_of
-from trainer.objectives.target_labels import TargetLabels, label_target
+from trainer.objectives.target_labels import SMALL_TARGET, TargetLabels, label_target
 
 _log = logging.getLogger(__name__)
-_DROPOUT_MASKS = 1024
+_DROPOUT_MASKS, _FAINTEST = 1024, 0.3
 _GROUP_DOUBT = 0.1
 """Concepts that are trained to 0 and 1 say too little of a hard image, which costs over a point on new ones."""
 _SAID = {
@@ -111,7 +111,10 @@ class Adapt(Method):
         # Where the target is the source's own domain, fitting the labelled images counts for more than reach.
         has_moved = found.evidence.get("distance", math.inf) >= Tuning.least_distance
         rate = self.settings.dropout / (1 if has_moved else 2)
-        self._keep(False, masks=(self._draws >= rate) / (1 - rate))
+        # A new domain's features are fainter. Where few images show that, the head learns it from faded ones.
+        faintest = _FAINTEST if has_moved and len(found.kinds) < SMALL_TARGET else 1
+        strengths = torch.linspace(faintest, 1, _DROPOUT_MASKS)[:, None]
+        self._keep(False, masks=(self._draws >= rate) / (1 - rate) * strengths)
         self._keep(True, kinds=found.kinds, weights=found.weights)
         self._keep(True, groups=torch.where(groups < 0, -1, groups.clamp(_GROUP_DOUBT, 1 - _GROUP_DOUBT)))
         self._keep(True, kind_classes=found.classes, kind_concepts=found.concepts)

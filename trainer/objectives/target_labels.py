@@ -14,7 +14,7 @@ from trainer.objectives.labelling import Hints, Labeller, Source, Tuning, class_
 from trainer.objectives.source_memory import SourceMemory, moments
 from trainer.progress import progress
 
-_SMALL_TARGET = 200
+SMALL_TARGET = 200
 """A smaller one counts for less, since a batch repeats its images and so their wrong labels."""
 
 
@@ -95,7 +95,7 @@ def label_target(
                     strategy, evidence = result.strategy, result.evidence
                     rows, labels = torch.cat([rows, own_rows]), torch.cat([labels, result.probabilities.argmax(1)])
                 advance(len(block))
-        weights = (weights / weights.median()).clamp_(max=1) * float(np.clip(len(target) / _SMALL_TARGET, 0.25, 1))
+        weights = (weights / weights.median()).clamp_(max=1) * float(np.clip(len(target) / SMALL_TARGET, 0.25, 1))
 
     residuals = rows - (class_sums(rows, labels, len(classes)) / labels.bincount()[:, None])[labels]
     matrix = whitener(residuals.T @ residuals, tuning.shrinkage)
