@@ -203,9 +203,10 @@ def test_groups_hold_similar_classes_and_add_nothing_to_a_table_that_parts_them(
     assert find_groups(means, torch.eye(12), torch.arange(12), most=24).shape == (12, 0)
 
 
-def test_many_vague_words_get_only_a_few_free_concepts_beside_them():
+def test_many_classes_get_free_concepts_and_few_beside_many_words():
     means, vague = torch.randn(200, 64, generator=torch.Generator().manual_seed(0)), torch.full((200, 16), 0.5)
-    assert find_groups(means, vague, torch.arange(200), most=12).tolist() == [[-1] * 10] * 200
+    assert find_groups(means, vague, torch.arange(200), most=48).tolist() == [[-1] * 10] * 200
+    assert find_groups(means, vague[:, :0], torch.arange(200), most=48).tolist() == [[-1] * 48] * 200
 
 
 def test_each_concept_is_offered_the_phrase_that_finds_it(sets):

@@ -22,7 +22,7 @@ from trainer.models.concept_embedding import ConceptEmbeddingModel
 from trainer.models.spec import ModelSpec
 from trainer.objectives.class_names import Names, Words, read_class_names
 from trainer.objectives.contrast import contrastive_loss
-from trainer.objectives.groups import find_groups
+from trainer.objectives.groups import find_groups, free_concepts
 from trainer.objectives.labelling import Tuning
 from trainer.objectives.supervised import accuracy, at_least_float32, concept_loss, labels_of
 from trainer.objectives.target_labels import SMALL_TARGET, TargetLabels, label_target
@@ -76,9 +76,9 @@ class Adapt(Method):
     @classmethod
     def build_model(cls, spec: ModelSpec, settings: Settings) -> ConceptEmbeddingModel:
         bits, tabled = math.ceil(math.log2(spec.classes)), spec.concepts - len(spec.word_concepts)
-        enough = 2 * bits if tabled and not spec.word_concepts else max(16, 6 * bits)
-        # This is the most that may be needed. The spare ones are dropped once the features are known.
-        discovered = max(0, enough - tabled) if settings.discovered is None else settings.discovered
+        # The most that may be needed. The spare ones are dropped once the features are known.
+        most = 0 if tabled >= 2 * bits else max(16, 6 * bits)
+        discovered = most if settings.discovered is None else settings.discovered
         if not spec.concepts + discovered:
             raise InputError("adapt.discovered is 0 and the source has no concept labels. Raise it, or give a table.")
         model = ConceptEmbeddingModel(spec, settings.embedding_size, discovered)
@@ -143,17 +143,16 @@ class Adapt(Method):
         tuning = Tuning(balanced=self.draws_balanced)
         found = label_target(images, features, self.settings.strategy, tuning, self.target_hints, remembered)
         memory = remembered if remembered and "labelled" not in images else found.memory  # a copy of a copy would fade
-        most = len(self.model.concept_names) - self.spec.concepts
+        most, fill = len(self.model.concept_names) - self.spec.concepts, self.settings.discovered is not None
         if self.resumed_groups is not None:
             groups = self.resumed_groups
         elif self.keeps_head:  # its concepts keep their meanings
             groups = self.source_memory.groups if self.source_memory else torch.full((self.spec.classes, most), -1.0)
         elif self.settings.grouped:
             means = F.normalize(F.one_hot(memory.classes, self.spec.classes).T.float(), p=1, dim=1) @ memory.means
-            fill = self.settings.discovered is not None
             groups = find_groups(means, memory.concepts, memory.classes, most, fill)
         else:
-            groups = torch.full((self.spec.classes, most), -1.0)
+            groups = free_concepts(self.spec.classes, self.spec.concepts, most, fill)
         meanings = memory.meanings if self.names.meanings is None else self.names.meanings
         return found._replace(memory=memory._replace(groups=groups, meanings=meanings))
 

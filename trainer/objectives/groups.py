@@ -6,7 +6,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-_MOST_CORRELATION, _MOST_CANDIDATES = 0.75, 4096
+_MOST_CLASSES = 40
+"""Groups part more classes so narrowly that accuracy on new images falls: by 5 points for 100 species."""
+_MOST_CORRELATION = 0.75
 _TIGHTNESS_POWER = 1.9
 """With 2, a group of unrelated classes is worth no more than one class; with less, groups grow and lose their sense."""
 
@@ -18,6 +20,8 @@ def find_groups(means: Tensor, concepts: Tensor, classes: Tensor, most: int, fil
     Each group in turn is the class with its nearest ones that parts most pairs, for how tight it is.
     With `fill`, there are `most` even if fewer would do.
     """
+    if len(means) > _MOST_CLASSES:
+        return free_concepts(len(means), concepts.shape[1], most, fill)
     unit = F.normalize(means - means.mean(0), dim=1)
     candidates = _candidates(unit)
     worth = ((candidates @ unit).norm(dim=1) / candidates.sum(1)).pow(_TIGHTNESS_POWER).clamp(min=1e-6)
@@ -32,12 +36,16 @@ def find_groups(means: Tensor, concepts: Tensor, classes: Tensor, most: int, fil
         chosen.append(best := int(gains.argmax()))
         wanted = wanted * (members[best][:, None] == members[best])
         worth[standard @ standard[best] > _MOST_CORRELATION] = 0
-    if wanted[:-1, :-1].any():  # groups do not part all classes, so some concepts must be learnt freely
-        bits = math.ceil(math.log2(len(means)))
-        if not fill and concepts.shape[1] >= 2 * bits:  # with many, the head would stop listening to the labelled ones
-            return torch.full((len(means), min(most, bits + 2)), -1.0)
-        chosen, fill = chosen[: most * 2 // 3], True
+    if wanted[:-1, :-1].any():
+        return free_concepts(len(means), concepts.shape[1], most, fill)
     return F.pad(candidates[chosen].T, (0, (most - len(chosen)) * fill), value=-1)
+
+
+def free_concepts(classes: int, labelled: int, most: int, fill: bool = False) -> Tensor:
+    """In place of groups: concepts that training alone shapes. Many would make the head deaf to the labelled ones."""
+    bits = math.ceil(math.log2(classes))
+    enough = bits + 2 if labelled >= 2 * bits else max(16, 6 * bits)
+    return torch.full((classes, most if fill else min(most, enough)), -1.0)
 
 
 def _confused(concepts: Tensor, classes: Tensor, count: int) -> Tensor:
@@ -52,6 +60,5 @@ def _confused(concepts: Tensor, classes: Tensor, count: int) -> Tensor:
 def _candidates(unit: Tensor) -> Tensor:
     count = len(unit)
     sizes = torch.logspace(0, 1, 12, base=max(1, int(count * 0.6))).round().unique()
-    centres = unit[:: -(-count * len(sizes) // _MOST_CANDIDATES)]
-    places = (centres @ unit.T).argsort(dim=1, descending=True, stable=True).argsort(1)
+    places = (unit @ unit.T).argsort(dim=1, descending=True, stable=True).argsort(1)
     return (places < sizes[:, None, None]).flatten(0, 1).unique(dim=0).float()
