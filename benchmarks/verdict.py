@@ -54,7 +54,7 @@ def cases(root: Path, runs: Path) -> dict[tuple[str, str], Settings]:
     photos["Waterbirds-200"] = pair("waterbirds:source200", "waterbirds:target200")
     photos["Waterbirds-2"] = pair("waterbirds:source", "waterbirds:target")
     photos["Waterbirds-2 without concepts"] = pair(str(bare), "waterbirds:target")
-    found = {("adapt", task): settings | NO_NAMES for task, settings in photos.items()}
+    found = {("adapt, no class names", task): settings | NO_NAMES for task, settings in photos.items()}
     for task in (*PAIRS, "Waterbirds-2 without concepts"):
         found["adapt, defaults", task] = photos[task]
         found["adapt, held to the probe", task] = photos[task] | NO_NAMES | {"adapt.strategy": "probe"}
@@ -101,12 +101,12 @@ def draw(rows: list[Row], file: Path) -> None:
     axes = figure.subplots()
     axes.fill_between([0, 1], [-0.05, 0.95], [0.05, 1.05], color="0.92", label="within 5 points")
     for kind, marker in zip(dict.fromkeys(row["kind"] for row in rows), "osv^DX", strict=False):
-        points = [(row["accuracy"], row["estimate"]) for row in rows if row["kind"] == kind]
-        axes.scatter(*zip(*points, strict=True), s=32, marker=marker, alpha=0.8, label=kind)
-    axes.set(xlim=(0.1, 1.02), ylim=(0.1, 1.02), xlabel="True accuracy", ylabel="Estimate, without target labels")
+        truth, estimates = ([row[key] for row in rows if row["kind"] == kind] for key in ("accuracy", "estimate"))
+        axes.scatter(truth, estimates, s=32, marker=marker, alpha=0.8, label=kind)
+    axes.set(xlim=(0, 1.02), ylim=(0, 1.02), xlabel="True accuracy", ylabel="Estimate, without target labels")
     for axis in (axes.xaxis, axes.yaxis):
         axis.set_major_formatter(PercentFormatter(1))
-    axes.legend(loc="lower right")
+    axes.legend(loc="upper left")
     figure.savefig(file, dpi=110)
 
 

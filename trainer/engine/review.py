@@ -54,7 +54,8 @@ class Review:
         description, findings, device = self.description, Findings(weights), self.feed.launch.device
         self.model = rebuild_model(description, weights, self.folder, description.method).to(device)
         source, kinds, classes = self._with_shots(*self._source())
-        target = self.splits.target and self._look(self.splits.target.subset(np.arange(self._count("target"))))
+        images = self.splits.target
+        target = self._look(images.subset(np.arange(self._count("target")))) if images else None
         if may_change and self.method.prunes_concepts:
             self._prune(findings, source, target)
             if target and findings.dropped:

@@ -23,7 +23,8 @@ class Look(NamedTuple):
 
 def with_features(model: Classifier, inputs: Tensor) -> tuple[Prediction, Tensor, Tensor]:
     """Also a `Look`'s features and unit rows. A model that reads only a feature map gives its head's input instead."""
-    backbone, seen = model.first_backbone(), {}
+    backbone = model.first_backbone()
+    seen: dict[str, Tensor] = {}
     hooks = [backbone.register_forward_hook(lambda _, __, output: seen.update(features=output))]
     if backbone.whitening is not None:
         hooks.append(backbone.whitening.register_forward_pre_hook(lambda _, given: seen.update(raw=given[0])))

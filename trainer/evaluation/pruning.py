@@ -70,5 +70,5 @@ def _fit_head(model: ConceptEmbeddingModel, inputs: Tensor, logits: Tensor) -> N
     gram = rows.T @ rows
     gram.diagonal().add_(_RIDGE * gram.diagonal().mean())
     change = torch.linalg.solve(gram, rows.T @ (logits - model.head(inputs)).double()).float()
-    model.head.weight += change[:-1].T
-    model.head.bias += change[-1]
+    model.head.weight.add_(change[:-1].T)
+    model.head.bias.add_(change[-1])

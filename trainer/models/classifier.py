@@ -51,7 +51,7 @@ class Classifier(nn.Module):
     def divide_logits(self, temperature: float) -> None:
         for layer in self.logit_layers():
             for parameter in layer.parameters():
-                parameter /= temperature
+                parameter.div_(temperature)
 
     def drop_concepts(self, names: Collection[str]) -> None:
         if names:

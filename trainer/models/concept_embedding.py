@@ -79,7 +79,7 @@ class ConceptEmbeddingModel(Classifier):
             return
         count, kept = len(self.concept_names), [k for k, name in enumerate(self.concept_names) if name not in names]
 
-        def cut(parameter: nn.Parameter, dim: int) -> nn.Parameter:
+        def cut(parameter: Tensor, dim: int) -> nn.Parameter:
             by_concept = parameter.detach().movedim(dim, 0).unflatten(0, (count, -1))
             return nn.Parameter(by_concept[kept].flatten(0, 1).movedim(0, dim).contiguous(), parameter.requires_grad)
 

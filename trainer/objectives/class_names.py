@@ -63,7 +63,7 @@ def are_words(names: Sequence[str]) -> bool:
     """Whether most names still differ without their numbers and single Latin letters."""
     words = [tuple(re.findall(r"[^\W\d_]{2,}|[^\W\da-z_]", name.casefold())) for name in names]
     counts = Counter(words)
-    return np.mean([bool(own) and counts[own] == 1 for own in words]) >= _LEAST_SHARE_OF_WORDS
+    return sum(bool(own) and counts[own] == 1 for own in words) >= _LEAST_SHARE_OF_WORDS * len(names)
 
 
 def read_class_names(
@@ -105,7 +105,7 @@ def _read(names: Sequence[str], source: ImageSet | Tensor | None, target: ImageS
     proof = f"{words.name} names {accuracy:.0%} of {int(meanings.sum()):,} labelled images rightly"
     needed = _LEAST_PROOF + (1 - _LEAST_PROOF) / len(names)
     if policy == "auto" and accuracy < needed:
-        facts = {"source_accuracy": accuracy, "seconds": words.seconds - began}
+        facts: dict[str, Any] = {"source_accuracy": accuracy, "seconds": words.seconds - began}
         return unused(f"{proof}, and {needed:.0%} are needed. {_cost(words.seconds - began)}", meanings, **facts)
     # A name that it takes for another class's speaks for that class.
     meant = F.normalize(meanings + _BELIEF * torch.eye(len(names)), p=1, dim=1)
