@@ -90,9 +90,8 @@ class Adapt(Method):
 
     def read_words(self, images: Mapping[str, ImageSet], words: Words) -> None:
         if "target" in images:
-            remembered = (
-                self.source_memory.meanings if self.source_memory and self.source_memory.meanings.numel() else None
-            )
+            memory = self.source_memory
+            remembered = memory.meanings if memory and memory.meanings.numel() else None
             source, policy = images.get("source", remembered), self.settings.class_names
             self.names = read_class_names(self.spec.class_names, source, images["target"], words, policy)
             self.target_hints = self.names.target
@@ -163,7 +162,11 @@ class Adapt(Method):
     def _take_stored_size(self, state: dict[str, Tensor], prefix: str, *_: Any) -> None:
         """A checkpoint lacks the spare concepts, and has settled what the others mean."""
         self.model.drop_concepts(self.model.concept_names[len(state[f"{prefix}model.mixer.bias"]) :])
-        self.resumed_groups = state[f"{prefix}groups"].round().cpu() if f"{prefix}groups" in state else None
+        # One from before there were groups has only free concepts, and lacks the probe.
+        free = torch.full((self.spec.classes, len(self.model.concept_names) - self.spec.concepts), -1.0)
+        self.resumed_groups = state.setdefault(f"{prefix}groups", free).round().cpu()
+        for name in {"probe_weight", "probe_bias"} & self._buffers.keys():
+            state.setdefault(prefix + name, getattr(self, name))
 
     def held_back(self) -> str | None:
         return self.hesitation

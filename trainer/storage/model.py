@@ -147,7 +147,10 @@ def rebuild_model(
     kept = stored.network.model_dump(include={"instance_norm", "whitening"})
     network = Network(pretrained=False, pooling=stored.network.stored_pooling, **kept)
     try:
-        settings = section.model_validate(description.settings)
+        given = dict(description.settings)
+        if description.version < 3 and "discovered" in given and "mixer.bias" in weights:  # `adapt` counted otherwise
+            given["discovered"] = len(weights["mixer.bias"]) - stored.concepts
+        settings = section.model_validate(given)
         model = builder.build_model(dataclasses.replace(stored, network=network, frozen=True), settings)
         model.drop_concepts(description.dropped_concepts)
         model.load_state_dict(weights)
