@@ -162,9 +162,10 @@ class Adapt(Method):
     def _take_stored_size(self, state: dict[str, Tensor], prefix: str, *_: Any) -> None:
         """A checkpoint lacks the spare concepts, and has settled what the others mean."""
         self.model.drop_concepts(self.model.concept_names[len(state[f"{prefix}model.mixer.bias"]) :])
-        # One from before there were groups has only free concepts, and lacks the probe.
+        # One from before there were groups has only free concepts, lists them with the kinds', and lacks the probe.
         free = torch.full((self.spec.classes, len(self.model.concept_names) - self.spec.concepts), -1.0)
         self.resumed_groups = state.setdefault(f"{prefix}groups", free).round().cpu()
+        state[f"{prefix}kind_concepts"] = state[f"{prefix}kind_concepts"][:, : self.spec.concepts]
         for name in {"probe_weight", "probe_bias"} & self._buffers.keys():
             state.setdefault(prefix + name, getattr(self, name))
 
