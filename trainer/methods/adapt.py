@@ -143,11 +143,13 @@ class Adapt(Method):
         found = label_target(images, features, self.settings.strategy, tuning, self.target_hints, remembered)
         memory = remembered if remembered and "labelled" not in images else found.memory  # a copy of a copy would fade
         most, fill = len(self.model.concept_names) - self.spec.concepts, self.settings.discovered is not None
+        # Groups carry over less well to a domain that the head has hardly seen.
+        is_sparse = 0 < len(found.kinds) < tuning.fewest_per_class * self.spec.classes
         if self.resumed_groups is not None:
             groups = self.resumed_groups
         elif self.keeps_head:  # its concepts keep their meanings
             groups = self.source_memory.groups if self.source_memory else torch.full((self.spec.classes, most), -1.0)
-        elif self.settings.grouped:
+        elif self.settings.grouped and not is_sparse:
             means = F.normalize(F.one_hot(memory.classes, self.spec.classes).T.float(), p=1, dim=1) @ memory.means
             groups = find_groups(means, memory.concepts, memory.classes, most, fill)
         else:
