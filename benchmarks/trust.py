@@ -34,7 +34,9 @@ def model_of(settings: Settings, seed: int, arguments: argparse.Namespace) -> St
 
 
 def listed(images: ImageSet, folder: Path, file: Path) -> str:
-    rows = sorted((folder.absolute() / images.name(i), images.class_names[images.labels[i]]) for i in range(len(images)))
+    rows = sorted(
+        (folder.absolute() / images.name(i), images.class_names[images.labels[i]]) for i in range(len(images))
+    )
     file.parent.mkdir(parents=True, exist_ok=True)
     with file.open("w", newline="") as stream:
         csv.writer(stream).writerows([("path", "label"), *rows])
