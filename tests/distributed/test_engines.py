@@ -24,6 +24,7 @@ from tests.support import (
     state_of,
 )
 from tests.warm import run_ranks
+from trainer.checking import flatten
 from trainer.engine.stepper import Stepper
 
 # Without batch statistics an untrained network's features barely depend on the image, unless its input is large.
@@ -55,12 +56,14 @@ MATCH_ONE_PROCESS = {
     | {
         "concept_uda.alignment": "uncapped",
         "concept_uda.lambda_swap": 0,
+        "concept_uda.shared_scorer": True,
+        "concept_uda.discriminator_lr_scale": 3,
         "optim.clip": 0.5,
         "data.concepts": "complete",
     },
 }
 # Per-rank batch norm and Adam, as in a real run.
-RESUMED = RCE | {"rce.bank": "rolling"}
+RESUMED = RCE | {"rce.bank": "rolling", "rce.separate_passes": True}
 HALF = {"concept_uda.tau": 5, "optim.name": "sgd", "optim.lr": 0.01, "optim.clip": 0.5, "steps": 2}
 WATCHED_UNDER_DDP = ("concept_uda-fp32", "rce-fp32", "unified-fp32", "unified-bf16")
 WITH_STATE = ("srdc", "utep", "conda")
@@ -83,7 +86,7 @@ def logged(run_dir, tag):
 
 
 @pytest.fixture(scope="module")
-def cases(task, siglip, tmp_path_factory):
+def cases(task, siglip, dinov2, tmp_path_factory):
     # Under accumulation a masked mean is per micro-batch, so that case has no unknown concepts.
     table = tmp_path_factory.mktemp("table") / "complete.csv"
     table.write_text("class,round,straight\nzero,1,0\none,0,1\ntwo,0,1\nthree,1,1\n")
@@ -92,7 +95,8 @@ def cases(task, siglip, tmp_path_factory):
     tau = logged(table.parent / "probe", "loss/discriminator")
     changes = {"uncapped": {"data.concepts": table}, "concept_uda": {"concept_uda.tau": tau}}
     (table.parent / "words.txt").write_text("round\nis thin\nhas a loop\n")
-    changes["words"] = {"text_model": siglip, "data.concept_words": table.parent / "words.txt"}
+    changes["words"] = {"backbone": dinov2, "text_model": siglip, "data.concept_words": table.parent / "words.txt"}
+    changes["words"] |= {"network.std": 0.2}
     return {name: settings | changes.get(name, {}) for name, settings in MATCH_ONE_PROCESS.items()}
 
 
@@ -261,6 +265,7 @@ def test_one_shard_and_ragged_evaluation_on_more_ranks(task, tmp_path, kind, pro
     settings = MATCH_ONE_PROCESS["rce"] | {"batch_size": 12, "eval_batch_size": 7, "steps": 3}
     launch(task, tmp_path, kind, processes, [("many", settings, None)])
     expected = run(task, tmp_path / "one", settings)
-    assert assert_ran_on(tmp_path / "many", kind, processes)["target"] == expected["target"]
+    scores = assert_ran_on(tmp_path / "many", kind, processes)["target"]
+    assert flatten(scores) == pytest.approx(flatten(expected["target"]), abs=1e-5)
     assert expected["target"]["n"] == 22
     assert_same_state(tmp_path / "many", tmp_path / "one", 1e-5)

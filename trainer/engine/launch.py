@@ -90,6 +90,12 @@ class Launch:
                 kwargs_handlers=[group] if "LOCAL_RANK" in os.environ else [],
             )
             self._check_started(accelerator)
+        if self.deepspeed:
+            from transformers.integrations import unset_hf_deepspeed_config
+
+            # Or under ZeRO 3, whatever zero3_init_flag says, every transformers model that is opened from now on would
+            # be divided among the ranks: the text model too, and the finished model, which only the first rank opens.
+            unset_hf_deepspeed_config()
         return accelerator
 
     def _check_started(self, accelerator: Accelerator) -> None:
