@@ -180,6 +180,13 @@ def test_disenn_first_trains_its_vae_alone_at_beta_one():
     assert joint.losses(batches, STEP).weights["kl"] == 4
 
 
+@pytest.mark.parametrize(("size", "concepts"), [(16, 4), (32, 20), (64, 50)])
+def test_botcls_concepts_start_where_they_have_a_gradient(size, concepts):
+    torch.manual_seed(0)
+    values = botcl.SlotModel(spec(size=size), concepts).encode(torch.rand(8, 3, size, size))
+    assert values.min() > 0.3 and values.max() < 0.7  # tanh(1/2) is 0.46
+
+
 def test_botcls_retrieval_and_feature_terms():
     torch.manual_seed(0)
     codes, labels = torch.rand(5, 3).double() * 2 - 1, torch.tensor([0, 0, 1, 2, 1])

@@ -44,6 +44,19 @@ class SlotModel(Classifier):
         self.keys = perceptron(WIDTH, WIDTH, WIDTH, WIDTH)
         self.queries = nn.Linear(WIDTH, concepts, bias=False)
         self.head = nn.Linear(concepts, spec.classes)
+        self._start_unsaturated(concepts, rows * columns)
+
+    @torch.no_grad()
+    def _start_unsaturated(self, concepts: int, places: int) -> None:
+        """Gives every score a start under 0, so that a concept's attention adds up to about a half.
+
+        From scores near 0 it would add up to half the places. There tanh is 1 in every image, and has no gradient.
+        """
+        score = math.log(2 * places - 1) / concepts  # `attend` multiplies like scores by their number
+        last = self.keys[-1]
+        assert isinstance(last, nn.Linear)
+        last.bias[0] = math.sqrt(score * math.sqrt(WIDTH))
+        self.queries.weight[:, 0] = -last.bias[0]
 
     def attend(self, images: Tensor) -> tuple[Tensor, Tensor]:
         """The attention [B, K, places] and the features [B, places, WIDTH]."""
