@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from sklearn.linear_model import LogisticRegression
@@ -34,13 +35,14 @@ class LinearProbe(Method):
         return BlackBox(backbone, unit_length, nn.Linear(backbone.width, spec.classes)).requires_grad_(False)
 
     def streams(self) -> dict[StreamName, Need]:
-        return {"source": Need(views=())}
+        return {"source": Need(views=()), "labelled": Need(views=(), optional=True)}
 
     def read_features(self, images: Mapping[str, ImageSet], features: Features) -> dict[str, Any]:
-        source, head = images["source"], self.model.head
+        sets, head = images.values(), self.model.head
         assert isinstance(head, nn.Linear)
         probe = LogisticRegression(C=self.settings.c, max_iter=500)
-        probe.fit(F.normalize(features(source), dim=1).cpu().numpy(), source.labels)
+        rows = F.normalize(torch.cat([features(own) for own in sets]), dim=1)
+        probe.fit(rows.cpu().numpy(), np.concatenate([own.labels for own in sets]))
         # Of two classes, scikit-learn gives only the second's logit.
         for parameter, fitted in ((head.weight, probe.coef_), (head.bias, probe.intercept_)):
             parameter.zero_()[-len(fitted) :] = torch.from_numpy(fitted)

@@ -1,5 +1,8 @@
 """The three meanings of batch norm on several ranks."""
 
+import contextlib
+from collections.abc import Iterator
+
 import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
@@ -76,6 +79,19 @@ def apply_policy(module: nn.Module, policy: str, device: torch.device, second_de
 def local_layers(module: nn.Module) -> list[_BatchNorm]:
     """The layers that take their statistics from this rank's rows alone."""
     return [m for m in module.modules() if isinstance(m, _BatchNorm) and not isinstance(m, _Replacement)]
+
+
+@contextlib.contextmanager
+def keeping_statistics(module: nn.Module) -> Iterator[None]:
+    """Passes are normalised by their own batch as usual, and leave no trace in the running statistics."""
+    momenta = {layer: layer.momentum for layer in module.modules() if isinstance(layer, _BatchNorm)}
+    for layer in momenta:
+        layer.momentum = 0.0
+    try:
+        yield
+    finally:
+        for layer, momentum in momenta.items():
+            layer.momentum = momentum
 
 
 def share_statistics(module: nn.Module) -> None:

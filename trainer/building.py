@@ -5,6 +5,7 @@ import torch
 
 from data_shards import ImageSet
 from trainer.config import Config
+from trainer.errors import InputError
 from trainer.methods import method_class, settings_class
 from trainer.methods.base import Method
 from trainer.models.spec import ModelSpec
@@ -24,7 +25,12 @@ def resolve_auto(config: Config, source: ImageSet) -> Config:
 
 
 def build_method(config: Config, splits: Splits) -> Method:
-    source = splits.source
+    source, kind, stored = splits.source, method_class(config.method), config.network.stored_features
+    if stored and kind.needs_pixels:
+        raise InputError(
+            f"network.stored_features: {config.method} cannot do without the images, since it {kind.needs_pixels}. "
+            "Leave it out; network.frozen_layers saves some of the work."
+        )
     spec = ModelSpec(
         config.backbone,
         int(config.data.image_size),
@@ -33,8 +39,10 @@ def build_method(config: Config, splits: Splits) -> Method:
         source.concept_groups,
         config.network,
         word_concepts=splits.word_concepts,
+        frozen=stored,
     )
     torch.manual_seed(config.seed)
-    method = method_class(config.method)(spec, settings_class(config.method).model_validate(config.options))
+    method = kind(spec, settings_class(config.method).model_validate(config.options))
+    method.uses_stored_features |= stored
     method.model.first_backbone().check_image_size(spec)
     return method

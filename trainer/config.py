@@ -109,6 +109,8 @@ class Network(Section):
     """Whose statistics batch norm uses: the rank's batch, the global batch, or the stored ones."""
     frozen_layers: NonNegativeInt = 0
     """How many of the backbone's lowest layers (the stem, then its blocks) are not trained."""
+    stored_features: bool = False
+    """Freeze the whole backbone, and train on its stored features of the evaluation view. Nothing is augmented."""
     activation_checkpointing: bool = False
     """Recompute the backbone's activations in the backward pass, to save memory."""
     instance_norm: bool = False

@@ -4,8 +4,10 @@ import numpy as np
 import pytest
 import torch
 
+import trainer
 from data_shards import View, eval_pixels, open_images
-from tests.support import NO_NAMES, run, spec
+from tests.support import NO_NAMES, assert_same_state, run, spec
+from trainer.errors import InputError
 from trainer.features import table as table_module
 from trainer.features.store import FeatureStore
 from trainer.features.table import FeaturePass, FeatureTable
@@ -85,6 +87,22 @@ def test_a_damaged_chunk_is_named_and_computed_again(images, damage, caplog):
     mended = table(backbone(), images)
     assert mended.computed == 16 and file.name in caplog.text
     np.testing.assert_allclose(mended.values, whole.values, atol=1e-6)
+
+
+@pytest.mark.parametrize("method", ["concept_uda", "srdc", "utep"])
+def test_a_method_learns_the_same_from_stored_features_as_from_a_frozen_backbone(task, dinov2, tmp_path, method):
+    settings = {"method": method, "precision": "fp32", "backbone": dinov2, "optim.name": "sgd", "srdc.epochs": 2}
+    settings |= {f"views.train.{step}": 0 for step in ("rotate", "translate", "zoom")}
+    assert run(task, tmp_path / "stored", settings | {"network.stored_features": True})["features"]["images"]
+    layers = len(trainer.load(tmp_path / "stored").model.backbone.layers())
+    run(task, tmp_path / "pixels", settings | {"network.frozen_layers": layers})
+    assert_same_state(tmp_path / "stored", tmp_path / "pixels", 1e-4)
+
+
+@pytest.mark.parametrize("method", ["rce", "unified", "mcd", "senn", "disenn", "botcl", "unsupervised_cbm"])
+def test_a_method_that_needs_pixels_refuses_stored_features(task, tmp_path, method):
+    with pytest.raises(InputError, match=f"network.stored_features: {method} cannot do without the images, since it"):
+        run(task, tmp_path, {"method": method, "network.stored_features": True})
 
 
 @pytest.mark.parametrize("method", ["pcbm", "conda"])

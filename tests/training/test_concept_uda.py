@@ -7,7 +7,7 @@ import math
 import pytest
 import torch
 
-from tests.support import random_batch, spec
+from tests.support import random_batch, run, spec, state_of
 from trainer.methods.base import Step
 from trainer.methods.concept_uda import ConceptUda, Settings
 
@@ -22,7 +22,8 @@ def literal_losses(method, source, target):
     for k in range(K):
         rows = slice(2 * M * k, 2 * M * (k + 1))
         both = features @ model.embed.weight[rows].T + model.embed.bias[rows]
-        probability = 1 / (1 + torch.exp(-(both @ model.mixer.weight[k] + model.mixer.bias[k])))
+        scorer = 0 if method.settings.shared_scorer else k
+        probability = 1 / (1 + torch.exp(-(both @ model.mixer.weight[scorer] + model.mixer.bias[scorer])))
         probabilities.append(probability[:n])
         used = list(probability)
         for i in range(n):
@@ -58,6 +59,7 @@ def in_float32(batch):
         ({"tau": 5.0}, 5.0, 1),
         ({"tau": 0.05}, 0.05, 0),
         ({"tau": 5.0, "randint": 0.5}, 5.0, 1),
+        ({"tau": 5.0, "shared_scorer": True}, 5.0, 1),
         ({"tau": 0.05, "alignment": "uncapped"}, math.inf, 1),
     ],
 )
@@ -91,6 +93,20 @@ def test_uniform_alignment_is_the_gate_at_chance_level():
         assert losses.statistics["gate_open"] == (losses.terms["discriminator"] < math.log(2))
         gates.add(int(losses.statistics["gate_open"]))
     assert gates == {0, 1}
+
+
+def test_the_discriminator_alone_takes_its_own_rate(task, tmp_path):
+    def first_step(scale):
+        settings = {"steps": 1, "optim.name": "sgd", "optim.lr": 0.1, "concept_uda.discriminator_lr_scale": scale}
+        run(task, tmp_path / str(scale), settings)
+        return state_of(tmp_path / str(scale))
+
+    plain, faster = first_step(1), first_step(3)
+    for name in (key.removesuffix("/momentum_buffer") for key in plain if "/" in key):
+        # Nesterov's first step is 1.9 gradients long.
+        further = 2 * 0.1 * 1.9 * plain[f"{name}/momentum_buffer"] * name.startswith("discriminator.")
+        torch.testing.assert_close(faster[name], plain[name] - further, rtol=0, atol=1e-6)
+    assert (faster["discriminator.0.weight"] - plain["discriminator.0.weight"]).abs().max() > 1e-3
 
 
 def test_the_swap_loss_reads_another_images_concepts_and_spares_the_backbone():

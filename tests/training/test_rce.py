@@ -7,7 +7,10 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from scipy.spatial.distance import cosine as cosine_distance
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
+import trainer
 from data_shards import View, eval_pixels, open_images
 from tests.support import assert_same_state, metrics_of, random_batch, run, spec, state_of
 from trainer.methods.base import Step
@@ -47,7 +50,9 @@ def literal_domain_losses(method, batch):
     }
 
 
-@pytest.mark.parametrize("settings", [{}, {"shared_backbone": True, "concepts": 5, "concept_dimension": 3}])
+@pytest.mark.parametrize(
+    "settings", [{}, {"separate_passes": True}, {"shared_backbone": True, "concepts": 5, "concept_dimension": 3}]
+)
 def test_every_term_and_gradient_equals_its_equation(settings):
     torch.manual_seed(0)
     # Evaluation mode makes the domains' and views' passes independent, as the equations have them.
@@ -91,6 +96,39 @@ def test_only_the_concept_network_sees_the_strong_views():
         module.register_forward_pre_hook(lambda _, inputs, name=name: seen.update({name: len(inputs[0])}))
     method({"source": random_batch(4, VIEWS, classes=4)}, Step(0, 1, None))
     assert seen == {"F": 12, "H": 4}
+
+
+def test_with_separate_passes_a_weightless_ccl_changes_nothing(task, tmp_path):
+    def model(name, changes):
+        run(task, tmp_path / name, RCE | {"rce.beta": 0, "optim.name": "sgd", "optim.lr": 0.01} | changes)
+        state = state_of(tmp_path / name)
+        return {key: value for key, value in state.items() if not key.endswith("num_batches_tracked")}
+
+    without = model("without", {"rce.ccl": False})
+    torch.testing.assert_close(model("separate", {"rce.separate_passes": True}), without, rtol=0, atol=1e-6)
+    together = model("together", {})
+    assert all(
+        (together[key] - value).abs().max() > 1e-4
+        for key, value in without.items()
+        if "concept_network" in key and "running_mean" in key
+    )
+
+
+@pytest.mark.parametrize("changes", [{"rce.pcg": False}, {"rce.bank": "rolling", "rce.concept_dimension": 2}])
+def test_the_prototype_distance_is_that_of_the_stored_model(task, tmp_path, changes):
+    # With room for every image, the anchors need no draw.
+    settings = RCE | changes | {"rce.source_anchors": 99, "rce.mu": 1, "eval_every": 2}
+    logged = run(task, tmp_path / "often", settings)["target"]["prototype_distance"]
+    model = trainer.load(tmp_path / "often")
+    source, test = (model.aligned(open_images(str(task / name))) for name in ("source", "test"))
+    anchors, concepts = (model.outputs(images).concepts.astype(float) for images in (source, test))
+    prototypes = [anchors[source.labels == label].mean(0) for label in test.labels]
+    distances = [(2 * cosine_distance(*pair)) ** 0.5 for pair in zip(concepts, prototypes, strict=True)]
+    assert logged == pytest.approx(np.mean(distances), abs=1e-4)
+    events = EventAccumulator(str(tmp_path / "often" / "tensorboard")).Reload().Scalars("target/prototype_distance")
+    assert [event.step for event in events] == [2, 4, 6]
+    run(task, tmp_path / "once", settings | {"eval_every": 6})
+    assert_same_state(tmp_path / "once", tmp_path / "often")  # measuring leaves the bank alone
 
 
 def test_every_network_is_updated(task, tmp_path):

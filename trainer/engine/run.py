@@ -197,14 +197,16 @@ def _train(
         "loader": feed.loader,
         "kernels": "native" if all_native else "fallback",
     }
+    weights = method.model.first_backbone().published_weights
     if launch.rank == 0:
         check_lock()
         run_folder.write_config(config)
-        _announce(config, facts, loop.step)
+        _announce(config, weights or config.backbone, facts, loop.step)
         if not loop.finished:
             _warn_of_other_rounding(notes.get("ran_with", facts), facts)
     notes["ran_with"] = dict(facts)
     facts |= {"resumed_from_step": loop.step, "data": splits.protocol, **method_facts}
+    facts |= {"backbone_weights": weights} if weights else {}
     shorten_timeout(config.distributed.timeout, stepper.process_groups())
 
     with contextlib.closing(stepper):
@@ -290,9 +292,9 @@ def _warn_of_other_rounding(before: dict[str, Any], now: dict[str, Any]) -> None
         _log.info("The run goes on, but not bit for bit as an unbroken one would: %s.", "; ".join(changes))
 
 
-def _announce(config: Config, facts: dict[str, Any], step: int) -> None:
+def _announce(config: Config, backbone: str, facts: dict[str, Any], step: int) -> None:
     size = config.data.image_size
-    print(f"{config.method} with {config.backbone} at {size} px, into {config.run_dir}")
+    print(f"{config.method} with {backbone} at {size} px, into {config.run_dir}")
     print(", ".join(f"{key.replace('_', ' ')} {value}" for key, value in facts.items()), flush=True)
     if step:
         print(f"Resuming from step {step} of {config.steps}.", flush=True)

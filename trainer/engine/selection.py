@@ -3,6 +3,7 @@
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from data_shards import ImageSet
@@ -13,6 +14,7 @@ from trainer.engine.stepper import Stepper
 from trainer.evaluation.criteria import choose
 from trainer.evaluation.metrics import collapse_warning, information, score
 from trainer.evaluation.outputs import Outputs, Samples, outputs_of
+from trainer.methods.base import Method
 from trainer.splits import Splits
 
 _UNLABELLED_SAMPLE, _SOURCE_SAMPLE = 2000, 256
@@ -64,7 +66,7 @@ class Selection:
         scores: dict[str, Any] = {"step": step}
         samples: Samples = {}
         for name, images in self.labelled_sets.items():
-            scores[name] = score(self._outputs(images), images, method.model)
+            scores[name] = self._scores(images)
         if self.unlabelled is not None:
             samples["target"] = self.unlabelled, self._outputs(self.unlabelled)
             probabilities = samples["target"][1].probabilities
@@ -82,6 +84,14 @@ class Selection:
         if self.config.select != "last" and self.chosen is scores:
             self.weights = self.stepper.weights(method.model)
         return scores, samples
+
+    def _scores(self, images: ImageSet) -> dict[str, Any]:
+        method, outputs = self.stepper.method, self._outputs(images)
+        scores = score(outputs, images, method.model)
+        if type(method).own_scores is not Method.own_scores:
+            concepts, labels = torch.from_numpy(outputs.concepts), torch.tensor(images.labels).long()
+            scores |= self.stepper.without_gradients(lambda: method.own_scores(concepts, labels))
+        return scores
 
     def _outputs(self, images: ImageSet) -> Outputs:
         model = self.stepper.method.model

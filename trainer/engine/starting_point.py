@@ -107,7 +107,7 @@ def _model_folder(init: str) -> Path:
 def _discovered(folder: Path, description: Description) -> int | None:
     """How many concepts a concept embedding model has beside its labelled ones."""
     scorers = read_weights(folder, description).get("mixer.bias")
-    return None if scorers is None else len(scorers) - description.spec.concepts
+    return None if scorers is None else max(0, len(scorers) - description.spec.concepts)  # a scorer may be shared
 
 
 def take_initial_weights(method: Method, config: Config) -> dict[str, Any]:

@@ -132,6 +132,8 @@ class Method(nn.Module):
     """All that changes from step to step comes from the batches, buffers or `schedule`, so a graph can replay it."""
     uses_stored_features = False
     """The backbone is frozen, and every view holds its features [B, D] of the evaluation view in place of pixels."""
+    needs_pixels: str | None = None
+    """Why `network.stored_features` cannot make it so, as the end of a sentence that begins with "it"."""
     draws_balanced = False
     """The engine sets it if `data.balanced` draws the labelled streams' classes equally often."""
     soft_concepts = False
@@ -196,6 +198,10 @@ class Method(nn.Module):
 
     def after_run(self) -> None:
         """Called on the first rank when the last step is done, to warn of what the method has seen."""
+
+    def own_scores(self, concepts: Tensor, labels: Tensor) -> dict[str, float]:
+        """Further scores of a labelled set, from the model's `concepts` [N, K]. All ranks call it, in evaluation."""
+        return {}
 
     def held_back(self) -> str | None:
         """For the verdict: why the method has not adapted though it saw the target, as a clause."""

@@ -4,10 +4,11 @@ import functools
 import math
 
 import torch
+from torch import nn
 
 from trainer.methods.base import Batches, Losses, Method, Need, Step, StreamName, Update
 from trainer.methods.settings.concept_uda import Settings
-from trainer.models.concept_embedding import ConceptEmbeddingModel
+from trainer.models.concept_embedding import ConceptEmbeddingModel, SharedMixer
 from trainer.models.discriminator import discriminator
 from trainer.models.spec import ModelSpec
 from trainer.objectives.alignment import adversarial_alignment
@@ -36,10 +37,16 @@ class ConceptUda(Method):
 
     @classmethod
     def build_model(cls, spec: ModelSpec, settings: Settings) -> ConceptEmbeddingModel:
-        return ConceptEmbeddingModel(spec, settings.embedding_size)
+        model = ConceptEmbeddingModel(spec, settings.embedding_size)
+        if settings.shared_scorer:
+            model.mixer = SharedMixer(settings.embedding_size)
+        return model
 
     def streams(self) -> dict[StreamName, Need]:
         return {"source": Need(random_draws=self.spec.concepts if self.settings.randint else 0), "target": Need()}
+
+    def learning_rate_scales(self) -> dict[nn.Module, float]:
+        return {self.discriminator: self.settings.discriminator_lr_scale}
 
     def updates(self, step: Step) -> list[Update] | None:
         if self.settings.harmonise == "none":

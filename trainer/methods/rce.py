@@ -7,21 +7,23 @@ from typing import Any
 import numpy as np
 import torch
 import torch.nn.functional as F
-from torch import nn
+from torch import Tensor, nn
 
 from data_shards import ImageSet, View
+from trainer.batch_norm import keeping_statistics
 from trainer.methods.base import Batches, Losses, Method, Need, Step, StreamName
 from trainer.methods.settings.rce import Settings
 from trainer.models.decoder import Decoder
 from trainer.models.self_explaining import RepresentativeConceptModel
 from trainer.models.spec import ModelSpec
 from trainer.objectives.contrast import contrastive_loss, fidelity_loss
-from trainer.objectives.prototypes import AnchorBank
+from trainer.objectives.prototypes import AnchorBank, prototype_distance
 from trainer.objectives.supervised import accuracy, at_least_float32, class_loss, labels_of
 
 
 class Rce(Method):
     static_step = True
+    needs_pixels = "rebuilds them"
     model: RepresentativeConceptModel
     settings: Settings
 
@@ -29,6 +31,8 @@ class Rce(Method):
         super().__init__(spec, settings)
         self.decoder = Decoder(self.model.width, spec.image_size)
         self.bank = AnchorBank(spec.classes, self.model.width) if settings.pcg else None
+        # Without PCG, the same anchors serve only to measure the distance from their prototypes.
+        self.yardstick = None if settings.pcg else AnchorBank(spec.classes, self.model.width, stored=False)
         self.views = ("train", "strong", "strong2") if settings.ccl else ("train",)
 
     @classmethod
@@ -54,13 +58,17 @@ class Rce(Method):
 
     def setup(self, images: Mapping[str, ImageSet], view: View, seed: int) -> dict[str, Any]:
         self.domains = list(images)
-        if self.bank is None:
-            return {}
         settings = self.settings
         domains = {"source": (images["source"], settings.source_anchors, settings.mu)}
         if "labelled" in images:
             domains["target"] = (images["labelled"], settings.target_anchors, 1 - settings.mu)
-        return {"classes_short_of_anchors": self.bank.choose_anchors(domains, view, seed)}
+        short = self._anchors().choose_anchors(domains, view, seed, warn=settings.pcg)
+        return {"classes_short_of_anchors": short} if settings.pcg else {}
+
+    def _anchors(self) -> AnchorBank:
+        anchors = self.yardstick if self.bank is None else self.bank
+        assert anchors is not None
+        return anchors
 
     def schedule(self, step: Step) -> dict[str, Any]:
         # Refreshing before step t equals the paper's refresh after step t - 1; the first step has no prototypes.
@@ -83,7 +91,8 @@ class Rce(Method):
         settings, domains = self.settings, len(batches)
         labels = torch.cat([labels_of(batch) for batch in batches.values()])
         rows = len(labels)
-        images = torch.cat([batch.views[view] for view in self.views for batch in batches.values()])
+        views = self.views[:1] if settings.separate_passes else self.views
+        images = torch.cat([batch.views[view] for view in views for batch in batches.values()])
         every_view, relevance = self.model.concepts_and_relevance(images, classified=rows)
         concepts = at_least_float32(every_view[:rows])
         logits = self.model.classify(concepts, relevance)
@@ -93,7 +102,8 @@ class Rce(Method):
             "sparsity": concepts.abs().sum(1).mean(),
         }
         if settings.ccl:
-            first, second = every_view[rows:].unflatten(0, (2, domains, -1))
+            strong = self._strong_concepts(batches) if settings.separate_passes else every_view[rows:]
+            first, second = strong.unflatten(0, (2, domains, -1))
             terms["contrast"] = contrastive_loss(first, second, settings.temperature)
         if self.bank is not None:
             grounding = F.mse_loss(concepts, self.bank.prototypes[labels])
@@ -107,3 +117,13 @@ class Rce(Method):
             "fidelity": settings.beta * settings.lambda_fidelity,
         }
         return Losses(terms, weights, {"labelled_accuracy": accuracy(logits, labels)})
+
+    def _strong_concepts(self, batches: Batches) -> Tensor:
+        network = self.model.concept_network
+        with keeping_statistics(network):
+            views = (torch.cat([batch.views[view] for batch in batches.values()]) for view in self.views[1:])
+            return torch.cat([network(images) for images in views])
+
+    def own_scores(self, concepts: Tensor, labels: Tensor) -> dict[str, float]:
+        prototypes = self._anchors().fresh(self.model.concept_network).unflatten(1, (concepts.shape[1], -1)).mean(2)
+        return {"prototype_distance": prototype_distance(concepts, prototypes.cpu()[labels])}

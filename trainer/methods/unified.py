@@ -63,6 +63,7 @@ def _check_memory(spec: ModelSpec, settings: Settings) -> None:
 class Unified(Method):
     auto_backbones = ("compact", "resnet18")
     static_step = soft_concepts = True
+    needs_pixels = "learns from strong views, where adapt does not"
     model: ConceptEmbeddingModel
     settings: Settings
 

@@ -21,6 +21,8 @@ class Backbone(nn.Module):
         self.net, self.width = net, width
         self._compiled: Callable[[Backbone, Tensor], Tensor] | None = None
         self.pretrained = spec.network.pretrained
+        self.published_weights: str | None = None
+        """Their full name, where the backbone's own name leaves a choice."""
         self.instance_norm = spec.network.instance_norm
         self.whitening: Whitening | None = None
         for name, own, chosen in zip(("mean", "std"), statistics, (spec.network.mean, spec.network.std), strict=True):

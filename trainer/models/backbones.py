@@ -66,6 +66,8 @@ def build_backbone(spec: ModelSpec) -> Backbone:
     for layer in layers[: spec.network.frozen_layers]:
         for parameter in layer:
             parameter.requires_grad_(False)
+    if spec.network.stored_features:
+        backbone.requires_grad_(False)
     if spec.network.activation_checkpointing:
         backbone.checkpoint_activations()
     return backbone

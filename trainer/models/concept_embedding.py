@@ -25,6 +25,17 @@ class ConceptMixer(nn.Module):
         return concept_mix(embeddings, self.weight, self.bias, override, mask)
 
 
+class SharedMixer(ConceptMixer):
+    """One scorer for all concepts."""
+
+    def __init__(self, embedding_size: int) -> None:
+        super().__init__(1, embedding_size)
+
+    def forward(self, embeddings: Tensor, override: Tensor | None, mask: Tensor | None) -> tuple[Tensor, Tensor]:
+        concepts = embeddings.shape[1]
+        return concept_mix(embeddings, self.weight.repeat(concepts, 1), self.bias.repeat(concepts), override, mask)
+
+
 class ConceptEmbeddingModel(Classifier):
     class_reads_concepts = True
 

@@ -37,6 +37,8 @@ class Timm(Backbone):
         width = getattr(net, "head_hidden_size", None) or net.num_features
         super().__init__(spec, net, width, (net.pretrained_cfg["mean"], net.pretrained_cfg["std"]))
         self.name = name.partition(".")[0]
+        if published:
+            self.published_weights = ".".join(filter(None, [self.name, net.pretrained_cfg.get("tag")]))
         if spec.network.weights:
             self._load_own_weights(Path(spec.network.weights).expanduser())
             self.pretrained = True

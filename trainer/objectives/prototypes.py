@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from data_shards import ImageSet, View, eval_pixels
@@ -23,12 +24,12 @@ class AnchorBank(nn.Module):
 
     prototypes: Tensor
 
-    def __init__(self, classes: int, width: int) -> None:
+    def __init__(self, classes: int, width: int, stored: bool = True) -> None:
         super().__init__()
-        self.register_buffer("prototypes", torch.zeros(classes, width))
+        self.register_buffer("prototypes", torch.zeros(classes, width), persistent=stored)
 
     def choose_anchors(
-        self, domains: dict[str, tuple[ImageSet, int, float]], view: View, seed: int
+        self, domains: dict[str, tuple[ImageSet, int, float]], view: View, seed: int, warn: bool = True
     ) -> dict[str, dict[str, Any]]:
         """`domains` gives each one's images, anchors per class and share of the mean. Returns the classes that
         have too few images, with how many they have. Where one domain has none, the other gets its share."""
@@ -48,7 +49,8 @@ class AnchorBank(nn.Module):
             if few := {name: count for name, count in counts if count < wanted}:
                 short[domain] = few
                 listed = ", ".join(f"{name} ({count})" for name, count in few.items())
-                _log.warning("Prototypes: these classes have fewer than %d %s anchors: %s", wanted, domain, listed)
+                if warn:
+                    _log.warning("Prototypes: these classes have fewer than %d %s anchors: %s", wanted, domain, listed)
         self.labels = np.array(labels)
         self.weights = np.array(weights) / np.bincount(self.labels, weights, classes)[self.labels]
         # A rank without an anchor still makes its calls, on the first one, with the weight 0.
@@ -74,15 +76,21 @@ class AnchorBank(nn.Module):
         return {"anchors": anchors, "refreshed": np.isin(np.arange(len(self.prototypes)), classes)}
 
     @torch.no_grad()
+    def fresh(self, network: nn.Module) -> Tensor:
+        """Every class's prototype as `network` gives it now. The bank stays as it is."""
+        return self._means(network, self.plan(np.arange(len(self.prototypes)))["anchors"])
+
+    @torch.no_grad()
     def follow(self, network: nn.Module, plan: Mapping[str, np.ndarray | Tensor]) -> None:
-        """The device's half."""
-        if "anchors" not in plan:
-            return
+        """The device's half of `refresh`."""
+        if "anchors" in plan:
+            means = self._means(network, plan["anchors"])
+            refreshed = torch.as_tensor(plan["refreshed"], dtype=means.dtype, device=means.device)
+            torch.where(refreshed[:, None] > 0, means, self.prototypes, out=self.prototypes)
+
+    def _means(self, network: nn.Module, anchors: np.ndarray | Tensor) -> Tensor:
         device, kind = self.prototypes.device, self.prototypes.dtype
-        anchors, refreshed = (
-            torch.as_tensor(plan[name], dtype=kind, device=device) for name in ("anchors", "refreshed")
-        )
-        rows, labels, weights = anchors
+        rows, labels, weights = torch.as_tensor(anchors, dtype=kind, device=device)
         share_statistics(network)
         was_training = network.training
         network.eval()
@@ -91,5 +99,9 @@ class AnchorBank(nn.Module):
         network.train(was_training)
         with torch.autocast(device.type, enabled=False):
             shares = (labels == torch.arange(len(self.prototypes), device=device)[:, None]) * weights
-            means = sum_over_ranks(shares @ concepts.to(kind))
-        torch.where(refreshed[:, None] > 0, means, self.prototypes, out=self.prototypes)
+            return sum_over_ranks(shares @ concepts.to(kind))
+
+
+def prototype_distance(concepts: Tensor, prototypes: Tensor) -> float:
+    """Table 7's measure: the mean distance between rows that are first scaled to the length 1, so 0 to 2."""
+    return float((F.normalize(concepts.double(), dim=1) - F.normalize(prototypes.double(), dim=1)).norm(dim=1).mean())

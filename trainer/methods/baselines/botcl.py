@@ -30,6 +30,7 @@ def feature_cosines(attended: Tensor, attention: Tensor) -> tuple[Tensor, Tensor
 
 
 class Botcl(Method):
+    needs_pixels = "attends to places in them"
     model: SlotModel
 
     def __init__(self, spec: ModelSpec, settings: Settings) -> None:

@@ -3,19 +3,12 @@
 import torch.nn.functional as F
 from torch import Tensor
 
-from concept_kernels import concept_mix
 from trainer.collectives import gather_rows
 from trainer.methods.base import Batches, Losses, Method, Need, Step, StreamName
 from trainer.methods.settings.cem import Settings
-from trainer.models.concept_embedding import ConceptEmbeddingModel, ConceptMixer
+from trainer.models.concept_embedding import ConceptEmbeddingModel, SharedMixer
 from trainer.models.spec import ModelSpec
 from trainer.objectives.supervised import accuracy, class_loss, concept_loss, concepts_of, labels_of
-
-
-class _SharedMixer(ConceptMixer):
-    def forward(self, embeddings: Tensor, override: Tensor | None, mask: Tensor | None) -> tuple[Tensor, Tensor]:
-        concepts = embeddings.shape[1]
-        return concept_mix(embeddings, self.weight.repeat(concepts, 1), self.bias.repeat(concepts), override, mask)
 
 
 class CemModel(ConceptEmbeddingModel):
@@ -23,7 +16,7 @@ class CemModel(ConceptEmbeddingModel):
 
     def __init__(self, spec: ModelSpec, embedding_size: int) -> None:
         super().__init__(spec, embedding_size)
-        self.mixer = _SharedMixer(1, embedding_size)
+        self.mixer = SharedMixer(embedding_size)
 
     def embeddings(self, features: Tensor) -> Tensor:
         return F.leaky_relu(super().embeddings(features))

@@ -49,6 +49,7 @@ def discrepancy(logits: Tensor) -> Tensor:
 
 
 class Mcd(Method):
+    needs_pixels = "adapts by training the backbone"
     model: TwoHeads
 
     def __init__(self, spec: ModelSpec, settings: Settings) -> None:

@@ -18,6 +18,7 @@ from trainer.objectives.supervised import accuracy, at_least_float32, class_loss
 class Senn(Method):
     no_zero = NO_ZERO
     second_derivatives = True
+    needs_pixels = "rebuilds them"
     model: SennModel
 
     def __init__(self, spec: ModelSpec, settings: Settings) -> None:

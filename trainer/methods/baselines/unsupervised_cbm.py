@@ -48,6 +48,7 @@ class AdditionalConcepts(RelevanceModel):
 class UnsupervisedCbm(Method):
     no_zero = NO_ZERO
     second_derivatives = True
+    needs_pixels = "rebuilds them"
     model: AdditionalConcepts
 
     def __init__(self, spec: ModelSpec, settings: Settings) -> None:

@@ -8,8 +8,12 @@ from trainer.config import NonNegativeFloat, PositiveFloat, PositiveInt, Section
 class Settings(Section):
     embedding_size: PositiveInt = 64
     """Size of each concept's positive and negative embedding."""
+    shared_scorer: bool = False
+    """One scorer for all concepts, as in the paper's text. The authors' code has one for each."""
     discriminator_width: PositiveInt = 512
     """Width of the discriminator's two hidden layers."""
+    discriminator_lr_scale: PositiveFloat = 1.0
+    """The discriminator's rate over `optim.lr`: alpha_1 / alpha_2 of Algorithm 1. The authors' code has 1."""
     lambda_c: NonNegativeFloat = 5.0
     """Weight of the concept loss."""
     lambda_d: NonNegativeFloat = 0.1

@@ -24,6 +24,8 @@ class Settings(Section):
     """Prototype grounding and the fidelity loss."""
     ccl: bool = True
     """Contrastive concept learning on two strong views."""
+    separate_passes: bool = False
+    """Each strong view takes a pass of its own, so CCL does not change the classifier's batch norm statistics."""
     beta: NonNegativeFloat = 0.5
     """Weight of PCG and CCL together."""
     lambda_grounding: NonNegativeFloat = 0.1
