@@ -67,6 +67,10 @@ birds:
     cub_waterbirds: {source: "cub:train", target: "waterbirds:target200", test: "waterbirds:target200"}
   forms:
     "": {adapt: adapt_birds, unified: unified_resnet34, concept_uda (others): paper1_birds, (zero_shot): *zero_shot}
+    _cpu:
+      adapt: {extends: adapt_birds, backbone: facebook/dinov2-small}
+      concept_uda (others): paper1_birds_cpu
+      (zero_shot): *zero_shot
 
 skincon:
   name: "skin{source}_skin{target}"
