@@ -7,6 +7,7 @@ rows:
   - {name: Demo, recipe: demo, seeds: &seeds [0, 1, 2]}
   - {name: MNIST to USPS, recipe: unified/mnist_usps_cpu, seeds: *seeds, paper: '96.0'}
   - {name: MNIST to MNIST-M (subset), recipe: unified/mnist_mnistm_cpu, seeds: *seeds, paper: '95.2'}
+  - {name: "MNIST to MNIST-M (subset), long", recipe: unified/mnist_mnistm_long_cpu, seeds: *seeds, paper: '95.2'}
   - {name: SVHN (subset) to MNIST, recipe: unified/svhn_mnist_cpu, seeds: *seeds, paper: '82.5'}
 protocol: >
   Paper 1 trains a pretrained ResNet-18 for 50,000 steps on the whole sets without augmentation, its code picks the epoch
