@@ -42,7 +42,9 @@ class LinearProbe(Method):
         assert isinstance(head, nn.Linear)
         probe = LogisticRegression(C=self.settings.c, max_iter=500)
         rows = F.normalize(torch.cat([features(own) for own in sets]), dim=1)
-        probe.fit(rows.cpu().numpy(), np.concatenate([own.labels for own in sets]))
+        # The shots count as much as the source, as they do in a training step.
+        weights = np.concatenate([np.full(len(own), len(rows) / len(own) / len(sets)) for own in sets])
+        probe.fit(rows.cpu().numpy(), np.concatenate([own.labels for own in sets]), weights)
         # Of two classes, scikit-learn gives only the second's logit.
         for parameter, fitted in ((head.weight, probe.coef_), (head.bias, probe.intercept_)):
             parameter.zero_()[-len(fitted) :] = torch.from_numpy(fitted)

@@ -29,7 +29,7 @@ def build_method(config: Config, splits: Splits) -> Method:
     if stored and kind.needs_pixels:
         raise InputError(
             f"network.stored_features: {config.method} cannot do without the images, since it {kind.needs_pixels}. "
-            "Leave it out; network.frozen_layers saves some of the work."
+            "Set it to false; network.frozen_layers saves some of the work."
         )
     spec = ModelSpec(
         config.backbone,

@@ -222,7 +222,7 @@ class StoredModel:
         return intervention_curves(self.model, self.pass_over(images), self.description.spec.concept_groups)
 
     def evaluate(self, images: ImageSet) -> dict[str, Any]:
-        """The scores of metrics.json, on the images that have a class label."""
+        """The scores of metrics.json, on the images that have a class label. A method's `own_scores` need its run."""
         warn_of_foreign_concepts(images, self.description.spec.concept_names)
         images, overlap = self.scorable(images)
         return score(self.outputs(images), images, self.model) | overlap

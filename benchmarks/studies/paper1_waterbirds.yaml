@@ -21,6 +21,7 @@ methods:
     recipe: common/adapt_birds
     settings: {backbone: facebook/dinov2-small, steps: 1000, batch_size: 32, eval_every: 1000}
 protocol: >
-  Paper 1 fine-tunes a ResNet-50 at 299 px for 50,000 steps and picks its epoch on the test set. Here every row trains
-  its heads for 1,000 steps of 32 on a frozen DINOv2-small, without augmentation, and keeps the last. GH++ was the best of
-  it, SRDC and UTEP on Waterbirds' validation images. The probe draws no random numbers.
+  Paper 1 fine-tunes a ResNet-50 at 299 px for 50,000 steps and picks its epoch on the test set. Here every row but the
+  probe trains its heads for 1,000 steps of 32 on a frozen DINOv2-small, without augmentation, and keeps the last. The rate,
+  and GH++ over SRDC and UTEP, were chosen on Waterbirds' validation images. adapt keeps its own optimiser, and has an
+  advantage: its labelling was tuned on a third of the scored images. The probe draws no random numbers.

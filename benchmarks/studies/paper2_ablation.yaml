@@ -15,4 +15,4 @@ methods:
   - {name: RCE + PCG + CCL, method: rce}
 protocol: >
   Paper 2 fine-tunes a whole ResNet-34 at 224 px for up to 10,000 steps, on Office-Home and DomainNet, and chooses by
-  validation. Here every row trains the last stage of a ResNet-18 at 64 px for 200 steps, and keeps the last.
+  validation. Here every row but the probe trains the last stage of a ResNet-18 at 64 px for 200 steps, and keeps the last.

@@ -1,4 +1,5 @@
 # Paper 2's Table 7: the weight of grounding. The first two rows share their runs with paper2_ablation.
+# The first also lacks the fidelity loss.
 recipe: common/paper2_photos_cpu
 seeds: [0, 1, 2]
 settings: {task: photo_sketch, rce.ccl: false}

@@ -101,6 +101,12 @@ def test_a_mistake_is_found_before_any_run(change, message, capsys):
     assert message in capsys.readouterr().err and not Path("runs").exists()
 
 
+def test_a_shared_setting_reaches_only_the_method_that_has_it(caplog):
+    Path("s.yaml").write_text("methods: [cbm, dann]\ntasks: [mnist_usps_cpu]\nsettings: {dann.width: 8}")
+    cbm, dann = jobs_of("s.yaml")
+    assert dann.config.options["width"] == 8 and "dann.width" not in cbm.given and not caplog.records
+
+
 def test_the_shipped_studies_are_valid():
     for file in (REPOSITORY / "benchmarks" / "studies").glob("*.yaml"):
         jobs = jobs_of(file)

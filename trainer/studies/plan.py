@@ -139,10 +139,12 @@ def plan(study: Study, file: Path, runs: Path, data_root: Path | None) -> Iterat
 
 
 def _meant_for(row: Entry, shared: dict[str, Any], study: Study) -> dict[str, Any]:
-    """Without the settings of other rows' own methods, which this row's run could not know."""
+    """Without the settings of other rows' methods, which this row's run would warn of or could not know."""
     methods = {line.name: str((shared | line.choices()).get("method", "")) for line in study.lines}
     groups = {section_name(method) for method in methods.values() if is_users_method(method)}
     others = groups - {section_name(methods[row.name]), *method_files()}
+    if methods[row.name] in method_files():  # a user's method may inherit a shipped one's settings
+        others |= set(methods.values()) - {methods[row.name]}
     return {key: value for key, value in shared.items() if key.partition(".")[0] not in others}
 
 
