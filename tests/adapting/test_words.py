@@ -60,9 +60,10 @@ def settings(dinov2, siglip, tmp_path_factory):
     return small | {"text_model": siglip, "data.concept_words": words, "network.instance_norm": True}
 
 
-def test_the_reader_gives_siglips_own_cosines(siglip, sets):
+def test_the_reader_gives_siglips_own_cosines(siglip, sets, tmp_path, monkeypatch):
     import transformers
 
+    monkeypatch.setenv("CONCEPTSHIFT_DATA_CACHE", str(tmp_path))  # other tests store these images' features too
     images, texts = sets[0].subset([0, 1, 2]), ["a ring", "two lines that cross"]
     reader = Reader(str(siglip))
     reader.how = type(reader.how)(torch.device("cpu"), "fp32")

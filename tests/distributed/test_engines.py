@@ -60,6 +60,7 @@ MATCH_ONE_PROCESS = {
         "concept_uda.discriminator_lr_scale": 3,
         "optim.clip": 0.5,
         "data.concepts": "complete",
+        "seed": 1,  # with 0, rounding decides between two results, as it does for a ReLU's input at 0
     },
 }
 # Per-rank batch norm and Adam, as in a real run.

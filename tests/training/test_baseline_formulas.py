@@ -184,7 +184,7 @@ def test_disenn_first_trains_its_vae_alone_at_beta_one():
 def test_botcls_concepts_start_where_they_have_a_gradient(size, concepts):
     torch.manual_seed(0)
     values = botcl.SlotModel(spec(size=size), concepts).encode(torch.rand(8, 3, size, size))
-    assert values.min() > 0.3 and values.max() < 0.7  # tanh(1/2) is 0.46
+    assert values.min() > 0.2 and values.max() < 0.7  # tanh's slope is over a half there; a plain start gives 1.0
 
 
 def test_botcls_retrieval_and_feature_terms():

@@ -186,8 +186,14 @@ def test_the_stored_model_is_the_running_average_of_the_student(task, tmp_path):
     run(task, tmp_path, settings | {"steps": 3})
     before = state_of(tmp_path)
     run(task, tmp_path, settings | {"steps": 4})
-    expected = 0.15 * before["model.head.weight"] + 0.85 * state_of(tmp_path)["student.head.weight"]
-    torch.testing.assert_close(trainer.load(tmp_path).model.head.weight, expected)
+    after, stored = state_of(tmp_path), trainer.load(tmp_path).model
+    first, head = (
+        0.15 * before[f"model.{name}"] + 0.85 * after[f"student.{name}"]
+        for name in ("backbone.net.0.0.weight", "head.weight")
+    )
+    torch.testing.assert_close(stored.backbone.net[0][0].weight, first)
+    # Calibration scales the stored head.
+    torch.testing.assert_close(stored.head.weight / stored.head.weight.norm(), head / head.norm())
 
 
 @pytest.mark.parametrize(
