@@ -76,6 +76,16 @@ def test_small_values_keep_two_digits():
     assert "0.000030 ± 0.000014" in Path("s.md").read_text() and ",4e-05," in Path("s.csv").read_text()
 
 
+def test_published_figures_stand_only_beside_the_first_measure():
+    Path("s.yaml").write_text("methods: [{method: dann, paper: '74.0'}]\ntasks: [mnist_usps]\ncolumns: {A: a, B: b}")
+    (job,) = jobs_of("s.yaml")
+    job.folder.mkdir(parents=True)
+    (job.folder / "metrics.json").write_text(json.dumps({"a": 1, "b": 2}))
+    assert main(["study", "s.yaml", "--out=."]) == 0
+    first, second = Path("s.md").read_text().split("**B**")
+    assert "74.0" in first and "74.0" not in second
+
+
 def test_an_edited_study_shares_only_the_runs_that_are_the_same():
     Path("a.yaml").write_text(GRID)
     Path("b.yaml").write_text(GRID.replace("width: 8", "width: 9").replace("A to W", "renamed"))

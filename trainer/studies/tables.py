@@ -65,9 +65,10 @@ class Results:
         return f"Means and standard deviations over the seeds.{lacking}{differing_protocols(self.study, self.jobs)}"
 
     def _tables(self) -> list[tuple[str, Table]]:
-        """With tasks, one for each of the study's columns."""
+        """With tasks, one for each of the study's columns. The published figures are of the first."""
         if self.study.tasks:
-            return [(title, self._with_paper(self._by_task(title))) for title in self.study.columns]
+            (first, table), *others = ((title, self._by_task(title)) for title in self.study.columns)
+            return [(first, self._with_paper(table)), *others]
         table = [["", "Seeds", *self.study.columns]]
         for row in self.study.lines:
             cells = (_cell(self._by_seed(row.name, "", title).values(), title) for title in self.study.columns)
