@@ -9,15 +9,12 @@ import os
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
-from trainer.earlier_paths import keep_earlier_paths
 from trainer.errors import InputError, TrainingError
 
 if TYPE_CHECKING:
     from trainer.explain.predictor import Predictor
 
 __all__ = ["InputError", "TrainingError", "adapt", "load", "train"]
-
-keep_earlier_paths()
 
 
 def load(run_dir: str | os.PathLike[str], device: str | None = None, method: str | type | None = None) -> Predictor:

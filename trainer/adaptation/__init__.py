@@ -1,0 +1,1 @@
+"""From the features of two domains to labels for the target."""
