@@ -96,10 +96,13 @@ def find_images(paths: Iterable[Path]) -> list[Path]:
     return list(dict.fromkeys(found))
 
 
-def load_image(path: Path | str) -> Image.Image:
-    """An image file as RGB, by the same rules and limits as `pack`."""
+def load_image(path: Path | str, least_size: tuple[int, int] | None = None) -> Image.Image:
+    """An image file as RGB, by the same rules and limits as `pack`.
+
+    With `least_size`, an upright width and height, a JPEG may come at a half, quarter or eighth of its size.
+    """
     try:
-        return _decode(read_file(path))[0].convert("RGB")
+        return _decode(read_file(path), least_size)[0].convert("RGB")
     except BrokenImageError as error:
         raise DataError(f"{path}: {error}. Mend the file or leave it out.") from None
 
@@ -154,14 +157,16 @@ def to_stored(image: bytes | np.ndarray, max_side: int | None) -> StoredImage:
     return StoredImage(file.getvalue(), "png", *pixels.size, rescaled)
 
 
-def decode_stored(data: bytes) -> Image.Image:
+def decode_stored(data: bytes, least_size: tuple[int, int] | None = None) -> Image.Image:
     """The RGB pixels of an image from a shard, which needs no further care."""
     image = Image.open(io.BytesIO(data), formats=("JPEG", "PNG"))
+    if least_size:
+        image.draft(None, least_size)
     image.load()
     return image if image.mode == "RGB" else image.convert("RGB")
 
 
-def _decode(data: bytes) -> tuple[Image.Image, str, bool, bool]:
+def _decode(data: bytes, least_size: tuple[int, int] | None = None) -> tuple[Image.Image, str, bool, bool]:
     """Returns the pixels, the file's format, whether the file holds exactly those, and whether they were rescaled."""
     try:
         with warnings.catch_warnings():
@@ -169,6 +174,9 @@ def _decode(data: bytes) -> tuple[Image.Image, str, bool, bool]:
             image = Image.open(io.BytesIO(data), formats=_known_formats())
             if image.width * image.height > MAX_PIXELS:
                 raise Image.DecompressionBombError
+            if least_size and image.format in ("JPEG", "MPO"):
+                lies_on_its_side = image.getexif().get(ExifTags.Base.Orientation, 1) in range(5, 9)
+                image.draft(None, least_size[::-1] if lies_on_its_side else least_size)
             pixels, rescaled = _upright_8_bit(image)
     except Image.DecompressionBombError:
         raise BrokenImageError(f"more pixels than the limit of {MAX_PIXELS:,}") from None

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
@@ -110,6 +111,17 @@ class ImageSet:
             digest.update(array.tobytes())
         return digest.hexdigest()[:32]
 
+    @cached_property
+    def exclusive_groups(self) -> tuple[str, ...]:
+        """The concept groups of which every image has exactly one value, as those of a categorical column do."""
+
+        def is_exclusive(group: str) -> bool:
+            values = self.concepts[:, [own == group for own in self.concept_groups]]
+            present, is_known = (values == 1).sum(axis=1), (values >= 0).all(axis=1)
+            return present.max(initial=0) == 1 and bool(present[is_known].all())
+
+        return tuple(group for group, size in Counter(self.concept_groups).items() if size > 1 and is_exclusive(group))
+
     def name(self, i: int) -> str:
         """The image's path in its source."""
         pack, row = self.locate(i)
@@ -120,12 +132,12 @@ class ImageSet:
         pack, row = self.locate(i)
         return pack.read(row)
 
-    def image(self, i: int) -> Image.Image:
-        """The image in RGB."""
+    def image(self, i: int, least_size: tuple[int, int] | None = None) -> Image.Image:
+        """The image in RGB. With `least_size`, a width and height, a JPEG may come at a half, quarter or eighth."""
         pack, row = self.locate(i)
         data = pack.read(row)
         try:
-            return decode_stored(data)
+            return decode_stored(data, least_size)
         except Exception as error:  # Pillow's decoders raise errors of many types on damaged files
             raise pack.damaged(row, f"it no longer decodes ({type(error).__name__})") from None
 

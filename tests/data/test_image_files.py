@@ -130,3 +130,15 @@ def test_dali_decodes_whatever_packing_lets_through(picture, encoded, options):
     (decoded,) = pipeline.run()
     for i, data in enumerate(stored):
         np.testing.assert_allclose(decoded.at(i).astype(int), np.asarray(decode_stored(data)), atol=2)
+
+
+@pytest.mark.parametrize("orientation", [1, 6])
+def test_a_jpeg_is_decoded_at_the_smallest_scale_that_is_large_enough(tmp_path, orientation):
+    exif = Image.Exif()
+    exif[0x0112] = orientation
+    (tmp_path / "photos").mkdir()
+    file = tmp_path / "photos/a.jpg"
+    Image.new("RGB", (800, 400) if orientation == 1 else (400, 800), "teal").save(file, exif=exif)
+    images = open_images(tmp_path / "photos")
+    for least, size in [(None, (800, 400)), ((200, 50), (200, 100)), ((50, 101), (400, 200)), ((900, 9), (800, 400))]:
+        assert load_image(file, least_size=least).size == images.image(0, least_size=least).size == size
