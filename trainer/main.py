@@ -11,4 +11,4 @@ if __name__ == "__main__":
 
     from trainer.cli import main
 
-    sys.exit(main(["train", *sys.argv[1:]]))
+    sys.exit(main(sys.argv[1:] if sys.argv[1:2] == ["predict"] else ["train", *sys.argv[1:]]))
