@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from typing import NamedTuple
 
 MAX_VIEW_SIZE = 4096
 
@@ -90,6 +91,34 @@ class View:
     def blur_radius(self) -> int:
         """Pixels that the widest blur reaches on each side: three standard deviations."""
         return math.ceil(3 * self.blur_sigma[1])
+
+
+class Colours(NamedTuple):
+    """Of a domain's pixels, from 0 to 1, for red, green and blue."""
+
+    mean: tuple[float, ...]
+    spread: tuple[float, ...]
+
+
+@dataclass(frozen=True)
+class RestyledView(View):
+    """Makes one domain's images look like another's. Its fields are measured on the images, and are no settings.
+
+    The colours change after the blur.
+    """
+
+    turns: int = 1
+    """The image is turned by a random multiple of 360 / `turns` degrees."""
+    magnify: tuple[float, float] = (1.0, 1.0)
+    """Range of the magnification, drawn evenly in its logarithm."""
+    colours: tuple[Colours, Colours] | None = None
+    """Each channel's mean and spread move from the first's to the second's."""
+    tint: float = 0.0
+    """How far the channels are mixed, stretched and shifted at random meanwhile, in units of their spread."""
+
+    @property
+    def warps(self) -> bool:
+        return super().warps or self.turns > 1 or self.magnify != (1, 1)
 
 
 _HIGHEST = {

@@ -51,6 +51,8 @@ def _steps(plan: ViewPlan) -> np.ndarray:
         steps["matrix"], steps["lift"] = colour.matrix, colour.lift
     if plan.sigma is not None:
         steps["sigma"] = plan.sigma
+    if plan.palette is not None:
+        steps["restyles"], steps["palette"] = 1, plan.palette
     if plan.kernels is not None:
         steps["convolves"], steps["kernels"] = plan.kernels.any(axis=(1, 2, 3, 4)), plan.kernels
     if plan.noise is not None:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from data_shards.randomness import Draws
-from data_shards.view import View
+from data_shards.view import Colours, RestyledView, View
 
 LUMA = np.array([0.299, 0.587, 0.114])
 _TO_YIQ = np.array([LUMA, [0.5959, -0.2746, -0.3213], [0.2115, -0.5227, 0.3112]])
@@ -46,10 +46,12 @@ class ViewPlan:
     """For each scale, float32 [B, 3, cells, cells] in units of the image's spread, or zeros."""
     erased: np.ndarray | None = None
     """int64 [B, 2, 2]: where the hidden square starts and ends, across and then down, in pixels of the result."""
+    palette: np.ndarray | None = None
+    """float32 [B, 4, 3]: the restyled colour is `clip(rgb @ palette[:3] + palette[3])`."""
 
     @property
     def only_crops(self) -> bool:
-        steps = self.flip, self.warp, self.colour, self.sigma, self.kernels, self.noise, self.erased
+        steps = self.flip, self.warp, self.colour, self.sigma, self.kernels, self.noise, self.erased, self.palette
         return all(step is None for step in steps)
 
 
@@ -68,6 +70,7 @@ def plan_view(view: View, sizes: np.ndarray, draws: Draws) -> ViewPlan:
         _kernels(view, draws) if view.convolve else None,
         _noise(view, draws) if view.noise else None,
         _erased_squares(view, draws) if view.erase else None,
+        _palettes(*view.colours, view.tint, draws) if isinstance(view, RestyledView) and view.colours else None,
     )
 
 
@@ -103,6 +106,9 @@ def _warps(view: View, draws: Draws) -> np.ndarray:
     """The inverse of: shear, then rotate and zoom about the centre, then shift."""
     spans = [np.radians(view.rotate), np.radians(view.shear), view.zoom, 2 * view.translate, 2 * view.translate]
     angle, shear, zoom, across, down = ((2 * draws.uniform("warp", 5) - 1) * spans).T
+    if isinstance(view, RestyledView):
+        angle = angle + np.floor(draws.between("turn", 0, view.turns)) * 2 * np.pi / view.turns
+        zoom = (1 + zoom) * np.exp(draws.between("magnify", *np.log(view.magnify))) - 1
     cos, sin, slant = np.cos(angle) / (1 + zoom), np.sin(angle) / (1 + zoom), np.tan(shear)
     rows = [(cos - slant * sin, sin + slant * cos), (-sin, cos)]
     return np.array([[x, y, -x * across - y * down] for x, y in rows], np.float32).transpose(2, 0, 1).copy()
@@ -127,6 +133,14 @@ def _colours(view: View, draws: Draws) -> Colour:
     matrix[~active] = np.eye(3)  # exactly, so that an image's pixels do not depend on its neighbours in the batch
     parts = factor("brightness", view.brightness), matrix.transpose(0, 2, 1), 1 - contrast
     return Colour(active, *(np.ascontiguousarray(part, np.float32) for part in parts))
+
+
+def _palettes(own: Colours, wanted: Colours, tint: float, draws: Draws) -> np.ndarray:
+    mixing, shift, stretch = np.split(tint * (2 * draws.uniform("tint", 13) - 1), [9, 12], axis=1)
+    standard = (np.eye(3) + mixing.reshape(-1, 3, 3)) * np.exp(stretch)[:, None]
+    matrix = standard / np.array(own.spread)[:, None] * wanted.spread
+    offset = shift * wanted.spread + wanted.mean - np.array(own.mean) @ matrix
+    return np.concatenate([matrix, offset[:, None]], axis=1).astype(np.float32)
 
 
 def _kernels(view: View, draws: Draws) -> np.ndarray:

@@ -38,8 +38,8 @@ def render_view(crops: Tensor, table: Tensor, dtype: torch.dtype) -> Tensor:
 def take_steps(pixels: Tensor, steps: np.ndarray) -> None:
     """All steps after the flip."""
     erases = (steps["erased"][:, :, 0] < steps["erased"][:, :, 1]).all(axis=1)
-    switches = steps["warps"], steps["recolours"], steps["sigma"], steps["convolves"], steps["noisy"], erases
-    for step, switch in zip((_warp, _recolour, _blur, _convolve, _add_noise, _erase), switches, strict=True):
+    switches = (*(steps[name] for name in ("warps", "recolours", "sigma", "restyles", "convolves", "noisy")), erases)
+    for step, switch in zip((_warp, _recolour, _blur, _restyle, _convolve, _add_noise, _erase), switches, strict=True):
         if (chosen := np.flatnonzero(switch)).size:
             with without_autocast(pixels.device), _rows(pixels, chosen) as part:
                 step(part, steps if part is pixels else steps[chosen])
@@ -89,6 +89,12 @@ def _recolour(pixels: Tensor, steps: np.ndarray) -> None:
     lift = (sums * _beside(pixels, steps["lift"][:, None] * _LUMA / size**2)).sum(dim=1, keepdim=True)
     _mix_channels(bright.view(count, -1, 3), steps["matrix"], out=pixels.view(count, -1, 3))
     pixels.view(count, -1).add_(lift).clamp_(0, 1)
+
+
+def _restyle(pixels: Tensor, steps: np.ndarray) -> None:
+    rows = pixels.view(len(pixels), -1, 3)
+    _mix_channels(rows.clone(), steps["palette"][:, :3], out=rows)
+    rows.add_(_beside(pixels, steps["palette"][:, 3:])).clamp_(0, 1)
 
 
 def _mix_channels(pixels: Tensor, matrices: np.ndarray, out: Tensor) -> None:

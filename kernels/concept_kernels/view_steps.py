@@ -19,6 +19,8 @@ VIEW_STEPS = np.dtype(
         ("matrix", "f4", (3, 3)),
         ("lift", "f4"),
         ("sigma", "f4"),  # of the blur, in pixels; 0: none
+        ("restyles", "f4"),  # clip(rgb @ palette[:3] + palette[3])
+        ("palette", "f4", (4, 3)),
         ("convolves", "f4"),
         ("kernels", "f4", (3, 3, 3, 3)),  # out, in, down, across
         ("erased", "f4", (2, 2)),  # where the box that is hidden last starts and ends, across and then down

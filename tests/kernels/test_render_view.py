@@ -17,12 +17,13 @@ ROUNDING = {torch.float32: 0, torch.float16: 2**-11, torch.bfloat16: 2**-8}
 def problem(count, size, seed=0, chance=0.6, sigma=2.0):
     draw = np.random.default_rng(seed)
     steps = np.zeros(count, VIEW_STEPS)
-    for switch in ("flips", "warps", "recolours", "convolves", "noisy"):
+    for switch in ("flips", "warps", "recolours", "restyles", "convolves", "noisy"):
         steps[switch] = draw.random(count) < chance
-    for name in ("warp", "matrix", "lift", "kernels", *(f"noise_{cells}" for cells in NOISE_CELLS)):
+    for name in ("warp", "matrix", "lift", "palette", "kernels", *(f"noise_{cells}" for cells in NOISE_CELLS)):
         steps[name] = draw.uniform(-0.5, 0.5, steps[name].shape)
     steps["warp"] += np.eye(2, 3)
     steps["matrix"] += np.eye(3)
+    steps["palette"] += np.eye(4, 3)
     steps["gain"] = draw.uniform(0.3, 1.7, count)
     steps["sigma"] = draw.uniform(0.1, sigma, count) * (draw.random(count) < chance)
     steps["erased"] = np.sort(draw.integers(size + 1, size=(count, 2, 2))) * (draw.random((count, 1, 1)) < chance)

@@ -25,6 +25,7 @@ struct ViewSteps {
   float warps, warp[2][3];
   float recolours, gain, matrix[3][3], lift;
   float sigma;
+  float restyles, palette[4][3];
   float convolves, kernels[3][3][3][3];
   float erased[2][2];
   float noisy, noise[3 * (4 * 4 + 8 * 8 + 16 * 16)];
@@ -132,6 +133,7 @@ class Canvas {
     if (steps.warps != 0.f) warp(steps.warp);
     if (steps.recolours != 0.f) recolour(steps);
     if (steps.sigma > 0.f) blur(steps.sigma);
+    if (steps.restyles != 0.f) restyle(steps.palette);
     if (steps.convolves != 0.f) convolve(steps.kernels);
     if (steps.noisy != 0.f) add_noise(steps.noise);
     if (steps.erased[0][0] < steps.erased[0][1]) erase(steps.erased);
@@ -263,6 +265,16 @@ class Canvas {
     redraw([&](int y, int x) { return smoothed([&](int k) { return value(mirrored(y + k, size_), x); }); });
     fill_margins(radius, [&](int x) { return mirrored(x, size_); });
     redraw([&](int y, int x) { return smoothed([&](int k) { return value(y, x + k); }); });
+  }
+
+  CK_CREW void restyle(const float (&palette)[4][3]) {
+    redraw([&](int y, int x) {
+      const Rgb<V> colour = value(y, x);
+      const auto mixed = [&](int c) {
+        return colour.r * palette[0][c] + colour.g * palette[1][c] + colour.b * palette[2][c] + palette[3][c];
+      };
+      return clip(Rgb<V>{mixed(0), mixed(1), mixed(2)});
+    });
   }
 
   CK_CREW void convolve(const float (&kernels)[3][3][3][3]) {
