@@ -6,19 +6,22 @@ Names load on first use, so that a command line built on this package answers `-
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from data_shards.conversion import Conversion
 from data_shards.errors import DataError, UnmatchedTableError
 from data_shards.layout import Layout
 from data_shards.view import View
 
 if TYPE_CHECKING:
-    from data_shards.image_files import find_images, load_image
+    from data_shards.file_search import find_images
+    from data_shards.image_files import load_image
     from data_shards.image_set import ImageSet
     from data_shards.loaders.api import choose_loader, eval_batches, eval_pixels, train_batches
     from data_shards.loaders.batch import Batch, Stream
     from data_shards.opening import check_spec, open_images, pack
 
 _LAZY_NAMES = {
-    "image_files": ("find_images", "load_image"),
+    "image_files": ("load_image",),
+    "file_search": ("find_images",),
     "image_set": ("ImageSet",),
     "loaders.api": ("choose_loader", "eval_batches", "eval_pixels", "train_batches"),
     "loaders.batch": ("Batch", "Stream"),
@@ -27,6 +30,7 @@ _LAZY_NAMES = {
 
 __all__ = [
     "Batch",
+    "Conversion",
     "DataError",
     "ImageSet",
     "Layout",

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from data_shards.conversion import Conversion
 from data_shards.errors import DataError
 from data_shards.layout import Layout
 
@@ -37,11 +38,18 @@ def add_commands(subparsers: Any) -> None:
     inspect.set_defaults(run=_inspect)
 
 
+def parse_command(parser: argparse.ArgumentParser, commands: Any, words: Sequence[str]) -> argparse.Namespace:
+    """Lets flags stand between a sub-command's paths, which only its own parser can allow."""
+    if words and words[0] in commands.choices:
+        return commands.choices[words[0]].parse_intermixed_args(words[1:])
+    return parser.parse_args(words)
+
+
 def main(arguments: Sequence[str] | None = None) -> int:
     """Runs a command and returns its exit status."""
     parser = argparse.ArgumentParser(prog="python -m data_shards", description="Pack and inspect image data.")
-    add_commands(parser.add_subparsers(required=True, metavar="COMMAND"))
-    args = parser.parse_args(arguments)
+    add_commands(commands := parser.add_subparsers(required=True, metavar="COMMAND"))
+    args = parse_command(parser, commands, sys.argv[1:] if arguments is None else arguments)
     logging.basicConfig(format="%(message)s")
     logging.getLogger("data_shards").setLevel(logging.INFO)
     try:
@@ -59,6 +67,10 @@ def _add_source_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--concepts", metavar="TABLE", type=Path, help="a table of concepts by class or by image")
     parser.add_argument("--root", metavar="FOLDER", type=Path, help="where named sets and a list's images lie")
     parser.add_argument("--skip-broken", action="store_true", help="leave out missing and broken images")
+    parser.add_argument("--bands", metavar="R,G,B", type=_numbers, help="the bands or pages to show: one, or three")
+    parser.add_argument(
+        "--levels", metavar=("BLACK", "WHITE"), nargs=2, type=float, help="the scale of deep images (measured)"
+    )
     add_layout_options(parser)
 
 
@@ -85,6 +97,15 @@ def _positive(text: str) -> int:
     return int(text)
 
 
+def _numbers(text: str) -> tuple[int, ...]:
+    return tuple(_positive(word.strip()) for word in text.strip("[]").split(","))
+
+
+def _source_options(args: argparse.Namespace) -> dict[str, Any]:
+    options = {name: getattr(args, name) for name in ("root", "concepts", "skip_broken")}
+    return options | {"layout": Layout.of(args), "conversion": Conversion(args.bands, args.levels)}
+
+
 def _say(text: str) -> None:
     """Prints even what the terminal's encoding lacks."""
     encoding = sys.stdout.encoding or "utf-8"
@@ -93,11 +114,11 @@ def _say(text: str) -> None:
 
 def _pack(args: argparse.Namespace) -> None:
     from data_shards.opening import pack
-    from data_shards.summary import headline
+    from data_shards.summary import conversions, headline
 
-    names = ("root", "concepts", "skip_broken", "max_side", "shard_size", "workers")
-    images = pack(args.sources, args.out, layout=Layout.of(args), **{name: getattr(args, name) for name in names})
-    _say("\n".join([f"{args.out}: {headline(images)}", *images.notes]))
+    sizes = {name: getattr(args, name) for name in ("max_side", "shard_size", "workers")}
+    images = pack(args.sources, args.out, **sizes, **_source_options(args))
+    _say("\n".join([f"{args.out}: {headline(images)}", *conversions(images), *images.notes]))
 
 
 def _inspect(args: argparse.Namespace) -> None:
@@ -107,9 +128,7 @@ def _inspect(args: argparse.Namespace) -> None:
 
     if args.sheet and args.sheet.suffix.lower() != ".png":
         raise DataError(f"{args.sheet} must end in .png.")
-    images = open_images(
-        args.shards, root=args.root, concepts=args.concepts, skip_broken=args.skip_broken, layout=Layout.of(args)
-    )
+    images = open_images(args.shards, **_source_options(args))
     _say(summarise(images) + "\n")
     if not args.no_verify:
         for pack in images.packs:

@@ -26,6 +26,7 @@ _MARGIN = 64
 def write_contact_sheet(images: ImageSet, path: Path, views: Mapping[str, View] | None = None) -> None:
     """Draws a column for each image and a row for each view, by default the evaluation, weak and SimCLR views."""
     views = views or _usual_views(images)
+    images = images.subset(np.argsort(images.content_ids))  # or the first domain would fill the sheet
     chosen = images.subset(_one_class_after_another(images.labels)[:_IMAGES])
     stream = Stream(chosen, len(chosen), views)
     with closing(

@@ -1,7 +1,9 @@
 """How the package speaks to its user: one error type and one logger."""
 
+import importlib
 import logging
 from collections.abc import Iterable
+from typing import Any
 
 log = logging.getLogger("data_shards")
 
@@ -24,8 +26,29 @@ class DamagedSetError(DataError):
     """Packed shards that are no longer as they were written."""
 
 
+class NoMemoryError(DataError):
+    """An image that may well be sound did not fit in memory, so it is neither skipped nor called damaged."""
+
+    def __init__(
+        self, message: str = "memory ran out while decoding it. Allow more, use fewer workers, or shrink the image."
+    ) -> None:
+        super().__init__(message)
+
+
+class BrokenImageError(Exception):
+    """Why an image cannot be used. The caller knows which image it is."""
+
+
 class WorkerDied(RuntimeError):
     """A data worker was killed, as when memory runs out."""
+
+
+def import_extra(module: str, extra: str, kind: str) -> Any:
+    """The library that reads one kind of file."""
+    try:
+        return importlib.import_module(module)
+    except ImportError:
+        raise DataError(f"Reading {kind} needs an extra: pip install 'conceptshift[{extra}]'") from None
 
 
 def some_of(names: Iterable[str], limit: int = 8) -> str:

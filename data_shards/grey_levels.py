@@ -1,36 +1,80 @@
-"""The rule by which values of any depth become 8 bits. It sees one image, so packing and prediction agree."""
+"""Measures the values of deep images, and finds the one scale on which a set of them becomes 8-bit."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
-# From a quarter of its range on, an image is taken to use all 16 bits.
+from data_shards.conversion import Levels
+
+# From a quarter of its range on, a set is taken to use all 16 bits.
 _WHITES = tuple(2**bits - 1 for bits in (*range(8, 15), 16))
-_FEWEST_LEVELS = 32
+_LEAST_SHARE = 1 / 8
+_ODD_IMAGES = 0.01
 
 
-def to_8_bits(values: np.ndarray) -> tuple[np.ndarray, bool]:
-    """Returns uint8 of the same shape, and whether that took another range than 0 to 65,535, or 0 to 1 for floats."""
-    is_float = values.dtype.kind == "f"
-    finite = values[np.isfinite(values)] if is_float else values
-    darkest, brightest = (finite.min().item(), finite.max().item()) if finite.size else (0, 0)
-    if is_float:
-        values = np.nan_to_num(values, nan=darkest, neginf=darkest, posinf=brightest)
+class Span(NamedTuple):
+    """The values of an image or a set, without outliers."""
 
-    if white := _white_level(values, darkest, brightest):
-        scaled = np.rint(values.astype(np.float32) * (255 / white)).astype(np.uint8)
-        if np.ptp(scaled) >= _FEWEST_LEVELS or len(np.unique(scaled)) == len(np.unique(values)):
-            return scaled, white != (1 if is_float else _WHITES[-1])
-    # In float64, which holds every int32 and the distance between any two float32.
-    stretched = (values.astype(np.float64) - darkest) * (255 / ((brightest - darkest) or 1))
-    return np.rint(stretched).astype(np.uint8), True
+    darkest: float
+    brightest: float
+    is_whole: bool
 
-
-def _white_level(values: np.ndarray, darkest: float, brightest: float) -> int | None:
-    """The white of the usual scale that the values lie on, if they lie on one."""
-    if darkest < 0:
-        return None
-    if values.dtype.kind == "f":
-        if brightest <= 1:
-            return 1
-        if (values % 1).any():
+    @staticmethod
+    def of_image(values: np.ndarray) -> "Span | None":
+        """Hot and dead pixels, and lines of them, do not count. None if no value is a number."""
+        is_float = values.dtype.kind == "f"
+        known = values[np.isfinite(values)] if is_float else values
+        if not known.size:
             return None
-    return next((white for white in _WHITES if brightest <= white), None)
+        if min(values.shape[:2]) <= 2:
+            low, high = float(known.min()), float(known.max())
+        else:
+            # What a whole block of 2 x 2 pixels reaches is part of the picture, however small. So is any common value.
+            blocks = values[:-1, :-1], values[:-1, 1:], values[1:, :-1], values[1:, 1:]
+            lows, highs = (pick(pick(*blocks[:2]), pick(*blocks[2:])) for pick in (np.maximum, np.minimum))
+            whole = np.isfinite(lows) & np.isfinite(highs)
+            low, high = np.quantile(
+                known.ravel()[:: known.size // 4096 | 1].astype(float), (0.1, 0.9), method="nearest"
+            )
+            low, high = lows[whole].astype(float).min(initial=low), highs[whole].astype(float).max(initial=high)
+            low, high = _near(known, low, high)
+        return Span(low, high, not is_float or not (known % 1).any())
+
+    @staticmethod
+    def of_set(spans: Sequence["Span"] | np.ndarray) -> "Span":
+        """One image in a hundred may lie far outside."""
+        darkest, brightest, is_whole = np.asarray(spans, np.float64).T
+        low = np.quantile(darkest, _ODD_IMAGES, method="lower")
+        high = np.quantile(brightest, 1 - _ODD_IMAGES, method="higher")
+        return Span(*_near(np.concatenate([darkest, brightest]), low, high), bool(is_whole.all()))
+
+    def levels(self) -> Levels:
+        """The usual scale that the values lie on, unless they would use too little of it."""
+        usual = (1,) if self.brightest <= 1 else _WHITES if self.is_whole else ()
+        white = next((white for white in usual if self.darkest >= 0 and self.brightest <= white), None)
+        spread = self.brightest - self.darkest
+        if white and not 0 < spread < _LEAST_SHARE * white:
+            return 0.0, float(white)
+        return self.darkest, self.darkest + (spread or max(1, abs(self.darkest)))
+
+    def fits(self, levels: Levels) -> bool:
+        """Whether the values are neither nearly black on a scale, nor far beyond its white."""
+        black, white = levels
+        return _LEAST_SHARE <= (self.brightest - black) / (white - black) <= 2
+
+
+def _near(values: np.ndarray, low: float, high: float) -> tuple[float, float]:
+    """The extremes of the values that lie within half the distance from `low` to `high` of these two."""
+    margin = np.float64(high - low) / 2
+    near = values[(values >= low - margin) & (values <= high + margin)]
+    return float(near.min()), float(near.max())
+
+
+def to_8_bits(values: np.ndarray, levels: Levels) -> np.ndarray:
+    """uint8 of the same shape. Values beyond the levels are clipped, and NaN is black."""
+    black, white = levels
+    scaled = values.astype(np.float32 if values.dtype.itemsize <= 2 else np.float64)
+    scaled -= black
+    scaled *= 255 / (white - black)
+    return np.rint(np.nan_to_num(scaled.clip(0, 255, out=scaled), copy=False), out=scaled).astype(np.uint8)

@@ -1,41 +1,40 @@
-"""Finding image files and turning whatever they hold into upright, opaque, 8-bit pixels."""
+"""Turns whatever an image file holds into upright, opaque, 8-bit sRGB pixels."""
 
 import io
-import os
 import re
-import stat
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
-from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageOps, PngImagePlugin, UnidentifiedImageError
 
-from data_shards.deep_images import UnreadableLayoutError, reduce_depth, tiff_layout
-from data_shards.errors import DataError
+from data_shards.colour_profiles import to_srgb
+from data_shards.conversion import USUAL, Conversion, Levels, Trait
+from data_shards.deep_images import (
+    LEVELS_KEY,
+    MAX_PIXELS,
+    PNG_BIT_DEPTH_AT,
+    Values,
+    check_pixel_count,
+    orientation_of,
+    read_values,
+    values_in,
+)
+from data_shards.errors import BrokenImageError, DataError, NoMemoryError, import_extra
+from data_shards.file_search import read_file
+from data_shards.grey_levels import Span, to_8_bits
 
-MAX_PIXELS = 64_000_000
-MAX_FILE_BYTES = 128 * 2**20
 JPEG_QUALITY = 95
 
 # Named formats only: Pillow hands some others, such as EPS, to outside programs.
-_FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "PPM", "AVIF")
-_LOSSY_FORMATS = ("JPEG", "MPO", "WEBP", "AVIF")
-# HEIC cannot be decoded, but a phone's photos should be reported, not passed over in silence.
-IMAGE_SUFFIXES = tuple(
-    f".{suffix}"
-    for suffix in "jpg jpeg jpe jfif png webp bmp gif tif tiff ppm pgm pbm avif heic heif".split()  # noqa: SIM905
-)
+_FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "PPM", "AVIF", "HEIF")
+_LOSSY_FORMATS = ("JPEG", "MPO", "WEBP", "AVIF", "HEIF")
+_HEIC_START = re.compile(rb".{4}ftyp(he[iv][cxms]|m[is]f1(?!.{0,32}avi[fs]))", re.DOTALL)
 _JPEG_MARKER = re.compile(rb"\xff[^\x00\xd0-\xd7\xff]")
-_HOW_TO_SAVE = "save it as a PNG, or as a grey or an 8-bit TIFF"
-_PNG_BIT_DEPTH_AT = 24
 _PNG_END = b"\0\0\0\0IEND\xaeB`\x82"
-_LITTER = {"__macosx", "__pycache__", "@eadir", "$recycle.bin", "system volume information", "thumbs.db", "desktop.ini"}
-
-
-class BrokenImageError(Exception):
-    """Why an image cannot be used. The caller knows which image it is."""
 
 
 @dataclass(frozen=True)
@@ -46,158 +45,162 @@ class StoredImage:
     extension: str
     width: int
     height: int
-    rescaled: bool = False
-    """Whether the values had a range of their own, or were inverted, on their way to 8 bits."""
+    traits: int = 0
 
 
-def is_litter(name: str) -> bool:
-    """Whether a file or folder is hidden, or was left by an operating system or an archiver."""
-    return name.startswith(".") or name.casefold() in _LITTER
+@dataclass(frozen=True)
+class _Decoded:
+    pixels: Image.Image
+    traits: int = 0
+    levels: Levels | None = None
+    format: str | None = None
+    is_as_in_file: bool = False
 
 
-def is_image_name(name: str) -> bool:
-    """Whether a name ends like an image's."""
-    return name.lower().endswith(IMAGE_SUFFIXES)
-
-
-def walk_files(folder: Path) -> Iterator[str]:
-    """The files below a folder, as sorted relative paths, without litter. Links are followed, but not in circles."""
-
-    def walk(path: str, prefix: str, above: frozenset[str]) -> Iterator[str]:
-        if (real := os.path.realpath(path)) in above:
-            return
-        try:
-            with os.scandir(path) as scan:
-                entries = sorted((entry for entry in scan if not is_litter(entry.name)), key=lambda entry: entry.name)
-        except OSError as error:
-            raise DataError(f"Cannot read the folder {path}: {error.strerror}.") from None
-        for entry in entries:
-            if entry.is_dir():
-                yield from walk(entry.path, f"{prefix}{entry.name}/", above | {real})
-            else:
-                yield prefix + entry.name
-
-    return walk(str(folder), "", frozenset())
-
-
-def find_images(paths: Iterable[Path]) -> list[Path]:
-    """The given files, and the images anywhere below the given folders, each once."""
-    found: list[Path] = []
-    for path in map(Path, paths):
-        if path.is_dir():
-            inside = [path / name for name in walk_files(path) if is_image_name(name)]
-            if not inside:
-                raise DataError(f"{path} holds no images. Their names must end in {', '.join(IMAGE_SUFFIXES)}.")
-            found += inside
-        elif path.exists():
-            found.append(path)
-        else:
-            raise DataError(f"{path} does not exist. Give an image or a folder of images.")
-    return list(dict.fromkeys(found))
-
-
-def load_image(path: Path | str, least_size: tuple[int, int] | None = None) -> Image.Image:
+def load_image(
+    path: Path | str, conversion: Conversion = USUAL, least_size: tuple[int, int] | None = None
+) -> Image.Image:
     """An image file as RGB, by the same rules and limits as `pack`.
 
     With `least_size`, an upright width and height, a JPEG may come at a half, quarter or eighth of its size.
     """
     try:
-        return _decode(read_file(path), least_size)[0].convert("RGB")
+        with _telling_the_cause():
+            return _decode(read_file(path), conversion, least_size).pixels.convert("RGB")
     except BrokenImageError as error:
         raise DataError(f"{path}: {error}. Mend the file or leave it out.") from None
+    except DataError as error:
+        raise type(error)(f"{path}: {error}") from None
 
 
-def upright_rgb(image: Image.Image) -> Image.Image:
+def upright_rgb(image: Image.Image, conversion: Conversion = USUAL) -> Image.Image:
     """An image that is already open, by the same rules as `load_image`."""
     try:
-        return _upright_8_bit(image)[0].convert("RGB")
-    except UnreadableLayoutError as error:
-        raise DataError(f"The image is a TIFF of {error}, which cannot be read; {_HOW_TO_SAVE}.") from None
+        with _telling_the_cause():
+            # Pillow would load only the first page and the high bytes, so a file that it has yet to load is read anew.
+            if getattr(image, "tile", None) and not image.tell() and (file := getattr(image, "fp", None)):
+                file.seek(0)
+                if values := read_values(file.read(), conversion.bands):
+                    return _from_values(values, conversion).pixels.convert("RGB")
+            values = values_in(image)
+            return (_from_values(values, conversion) if values else _from_picture(image)).pixels.convert("RGB")
+    except BrokenImageError as error:
+        raise DataError(f"The image cannot be used: {error}.") from None
 
 
-def read_file(path: Path | str) -> bytes:
-    """An image file's bytes, if its size is within the limit."""
-    try:
-        status = os.stat(path)  # noqa: PTH116 - a Path for each of a million files costs more than the call
-        if not stat.S_ISREG(status.st_mode):
-            raise BrokenImageError("not a regular file")
-        check_file_size(status.st_size)
-        with open(path, "rb", buffering=0) as file:  # noqa: PTH123
-            return file.readall()
-    except FileNotFoundError:
-        raise BrokenImageError("missing") from None
-    except (OSError, ValueError) as error:
-        raise BrokenImageError(f"cannot be read ({getattr(error, 'strerror', error)})") from None
+def measure(data: bytes, bands: tuple[int, ...] | None) -> Span | None:
+    """The values of a deep image. None for any other."""
+    with _telling_the_cause():
+        values = read_values(data, bands)
+        return Span.of_image(values.bands) if values and values.bands.dtype != np.uint8 else None
 
 
-def check_file_size(size: int) -> None:
-    """Refuses an image by its size in bytes, before any of it is read."""
-    if size == 0:
-        raise BrokenImageError("empty file")
-    if size > MAX_FILE_BYTES:
-        raise BrokenImageError(f"{size / 2**20:,.0f} MiB, above the limit of {MAX_FILE_BYTES // 2**20} MiB")
-
-
-def to_stored(image: bytes | np.ndarray, max_side: int | None) -> StoredImage:
+def to_stored(image: bytes | np.ndarray, max_side: int | None, conversion: Conversion = USUAL) -> StoredImage:
     """Decodes an image in full, and keeps its bytes if they need no change."""
-    if isinstance(image, np.ndarray):
-        pixels, source_format, plain, rescaled = Image.fromarray(image), "PNG", False, False
-    else:
-        pixels, source_format, plain, rescaled = _decode(image)
-    if max_side and max(pixels.size) > max_side:
-        pixels.thumbnail((max_side, max_side), Image.Resampling.LANCZOS)
-    elif plain and isinstance(image, bytes):
-        return StoredImage(image, "jpg" if source_format == "JPEG" else "png", *pixels.size)
-    pixels.info.clear()
-    file = io.BytesIO()
-    if source_format in _LOSSY_FORMATS:
-        pixels.save(file, "JPEG", quality=JPEG_QUALITY, subsampling=0)
-        return StoredImage(file.getvalue(), "jpg", *pixels.size)
-    pixels.save(file, "PNG", compress_level=3)
-    return StoredImage(file.getvalue(), "png", *pixels.size, rescaled)
+    with _telling_the_cause():
+        decoded = _decode(image, conversion) if isinstance(image, bytes) else _Decoded(Image.fromarray(image))
+        pixels, file = decoded.pixels, io.BytesIO()
+        if max_side and max(pixels.size) > max_side:
+            pixels.thumbnail((max_side, max_side), Image.Resampling.LANCZOS)
+        elif isinstance(image, bytes) and decoded.is_as_in_file and _every_decoder_reads(pixels, image):
+            return StoredImage(image, "jpg" if decoded.format == "JPEG" else "png", *pixels.size)
+        pixels.info.clear()
+        if decoded.format in _LOSSY_FORMATS:
+            pixels.save(file, "JPEG", quality=JPEG_QUALITY, subsampling=0)
+            return StoredImage(file.getvalue(), "jpg", *pixels.size, decoded.traits)
+        texts = PngImagePlugin.PngInfo()
+        if decoded.levels:
+            texts.add_text(LEVELS_KEY, " ".join(map(repr, decoded.levels)))
+        pixels.save(file, "PNG", compress_level=3, pnginfo=texts)
+        return StoredImage(file.getvalue(), "png", *pixels.size, decoded.traits)
 
 
 def decode_stored(data: bytes, least_size: tuple[int, int] | None = None) -> Image.Image:
     """The RGB pixels of an image from a shard, which needs no further care."""
-    image = Image.open(io.BytesIO(data), formats=("JPEG", "PNG"))
-    if least_size:
-        image.draft(None, least_size)
-    image.load()
-    return image if image.mode == "RGB" else image.convert("RGB")
+    with _telling_the_cause():
+        image = Image.open(io.BytesIO(data), formats=("JPEG", "PNG"))
+        if least_size:
+            image.draft(None, least_size)
+        _load(image)
+        return image if image.mode == "RGB" else image.convert("RGB")
 
 
-def _decode(data: bytes, least_size: tuple[int, int] | None = None) -> tuple[Image.Image, str, bool, bool]:
-    """Returns the pixels, the file's format, whether the file holds exactly those, and whether they were rescaled."""
+@contextmanager
+def _telling_the_cause() -> Iterator[None]:
     try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # damaged EXIF is harmless, and the pixel limit is checked below
-            image = Image.open(io.BytesIO(data), formats=_known_formats())
-            if image.width * image.height > MAX_PIXELS:
-                raise Image.DecompressionBombError
-            if least_size and image.format in ("JPEG", "MPO"):
-                lies_on_its_side = image.getexif().get(ExifTags.Base.Orientation, 1) in range(5, 9)
-                image.draft(None, least_size[::-1] if lies_on_its_side else least_size)
-            pixels, rescaled = _upright_8_bit(image)
+        yield
+    except (BrokenImageError, DataError):
+        raise
+    except MemoryError:
+        raise NoMemoryError from None
     except Image.DecompressionBombError:
         raise BrokenImageError(f"more pixels than the limit of {MAX_PIXELS:,}") from None
-    except UnreadableLayoutError as error:
-        raise BrokenImageError(f"a TIFF of {error}, which cannot be read; {_HOW_TO_SAVE}") from None
     except UnidentifiedImageError:
-        if layout := tiff_layout(data):
-            raise BrokenImageError(f"a TIFF of {layout}, which cannot be read; {_HOW_TO_SAVE}") from None
-        if data[4:8] == b"ftyp":
-            raise BrokenImageError("a HEIC photo or a video; export it as JPEG") from None
-        raise BrokenImageError(f"not an image in a known format ({', '.join(_FORMATS)})") from None
-    except Exception as error:  # Pillow's decoders raise errors of many types on damaged files
-        raise BrokenImageError(f"damaged ({error})") from None
-    return pixels, image.format or "", pixels is image and _every_decoder_reads(image, data), rescaled
+        raise BrokenImageError(f"not an image in a known format ({', '.join(_FORMATS)}, DICOM)") from None
+    except Exception as error:  # decoders raise errors of many types on damaged files
+        raise BrokenImageError(f"damaged ({' '.join(str(error).split()) or type(error).__name__})") from None
+
+
+def _decode(data: bytes, conversion: Conversion, least_size: tuple[int, int] | None = None) -> _Decoded:
+    with warnings.catch_warnings(action="ignore"):  # damaged EXIF is harmless, and the pixel limit is our own
+        if values := read_values(data, conversion.bands):
+            return _from_values(values, conversion)
+        if _HEIC_START.match(data):
+            import_extra("pillow_heif", "heic", "HEIC").register_heif_opener()
+        Image.init()
+        image = Image.open(io.BytesIO(data), formats=[name for name in _FORMATS if name in Image.OPEN])
+        check_pixel_count(*image.size)
+        if least_size and image.format in ("JPEG", "MPO"):
+            image.draft(None, least_size[::-1] if orientation_of(image) in range(5, 9) else least_size)
+        return _from_picture(image)
+
+
+def _load(image: Image.Image) -> None:
+    try:
+        image.load()
+    except (OSError, RuntimeError, ValueError):
+        # Decoders that run out of memory report a broken stream. If that was the cause, this raises MemoryError.
+        np.empty((*image.size, 8), np.uint8)
+        raise
+
+
+def _from_picture(image: Image.Image) -> _Decoded:
+    _load(image)
+    upright = ImageOps.exif_transpose(image) if orientation_of(image) in range(2, 9) else image
+    coloured = to_srgb(upright, image.info.get("icc_profile"))
+    pixels = _opaque(coloured)
+    return _Decoded(pixels, 0 if coloured is upright else Trait.RECOLOURED, None, image.format, pixels is image)
+
+
+def _from_values(values: Values, conversion: Conversion) -> _Decoded:
+    bands, traits, levels = values.bands, values.traits, None
+    if bands.dtype != np.uint8:
+        levels = conversion.levels or (Span.of_image(bands) or Span(0, 0, True)).levels()
+        bands = to_8_bits(bands, levels)
+        is_flattened = not np.ptp(bands) and np.fmin.reduce(values.bands, None) < np.fmax.reduce(values.bands, None)
+        traits |= Trait.DEEP | (Trait.FLATTENED if is_flattened else 0)
+    if bands.shape[2] == 2:
+        bands = np.pad(bands, ((0, 0), (0, 0), (0, 1)))
+    image = Image.fromarray(np.ascontiguousarray(bands[..., 0] if bands.shape[2] == 1 else bands))
+    if values.alpha is not None:
+        image.putalpha(Image.fromarray(to_8_bits(values.alpha, (0, 1))))
+    image.getexif()[ExifTags.Base.Orientation] = values.orientation
+    image.info["icc_profile"] = values.profile
+    picture = _from_picture(image)
+    return _Decoded(picture.pixels, traits | picture.traits, levels)
+
+
+def _opaque(image: Image.Image) -> Image.Image:
+    if image.has_transparency_data:
+        return Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA")).convert("RGB")
+    return image if image.mode in ("RGB", "L") else image.convert("RGB")
 
 
 def _every_decoder_reads(image: Image.Image, data: bytes) -> bool:
     """Pillow forgives faults of structure at which DALI stops, such as a wrong checksum or a missing end."""
     if image.format == "JPEG":
         return _has_sound_jpeg_segments(data)
-    if image.format != "PNG" or data[_PNG_BIT_DEPTH_AT] != 8 or not data.endswith(_PNG_END):
+    if image.format != "PNG" or data[PNG_BIT_DEPTH_AT] != 8 or not data.endswith(_PNG_END):
         return False
     try:
         Image.open(io.BytesIO(data), formats=["PNG"]).verify()
@@ -217,23 +220,3 @@ def _has_sound_jpeg_segments(data: bytes) -> bool:
             following = _JPEG_MARKER.search(data, position)
             position = following.start() if following else len(data)
     return True
-
-
-def _known_formats() -> list[str]:
-    Image.init()
-    return [name for name in _FORMATS if name in Image.OPEN]
-
-
-def _upright_8_bit(image: Image.Image) -> tuple[Image.Image, bool]:
-    """Opaque RGB or grey, which is `image` itself if that needs no change; and whether it was rescaled."""
-    if reduced := reduce_depth(image):
-        return _opaque(reduced[0]), reduced[1]
-    image.load()
-    turned = image.getexif().get(ExifTags.Base.Orientation, 1) in range(2, 9)
-    return _opaque(ImageOps.exif_transpose(image) if turned else image), False
-
-
-def _opaque(image: Image.Image) -> Image.Image:
-    if image.has_transparency_data:
-        return Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA")).convert("RGB")
-    return image if image.mode in ("RGB", "L") else image.convert("RGB")

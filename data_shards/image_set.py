@@ -11,7 +11,8 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from data_shards.errors import DataError, log, some_of
+from data_shards.conversion import Conversion, in_figures
+from data_shards.errors import BrokenImageError, DataError, NoMemoryError, log, some_of
 from data_shards.image_files import decode_stored
 from data_shards.manifest import PackedSet
 from data_shards.names import positions_of, union
@@ -138,8 +139,10 @@ class ImageSet:
         data = pack.read(row)
         try:
             return decode_stored(data, least_size)
-        except Exception as error:  # Pillow's decoders raise errors of many types on damaged files
-            raise pack.damaged(row, f"it no longer decodes ({type(error).__name__})") from None
+        except BrokenImageError as error:
+            raise pack.damaged(row, f"it no longer decodes: {error}") from None
+        except NoMemoryError as error:
+            raise NoMemoryError(f"{pack.name(row)}: {error}") from None
 
     def locate(self, i: int) -> tuple[PackedSet, int]:
         """The pack that holds an image, and its row there."""
@@ -160,6 +163,17 @@ class ImageSet:
         """The same images with no labels, no concepts and no names for either."""
         count = len(self)
         return ImageSet(self.packs, self.pack_rows, np.full(count, -1), np.empty((count, 0), np.int8), (), (), ())
+
+    def converted(self, conversion: Conversion) -> "ImageSet":
+        """The same images as a model with this conversion sees them."""
+        packs = tuple(pack.converted(conversion) for pack in self.packs)
+        for old, new in zip(self.packs, packs, strict=True):
+            if new is not old and old.span and conversion.levels and not old.span.fits(conversion.levels):
+                log.warning(
+                    "The values of %s run from %s, and are shown on the model's scale of %s.",
+                    *(old.manifest.origin, in_figures(old.span[:2]), in_figures(conversion.levels)),
+                )
+        return self if packs == self.packs else replace(self, packs=packs)
 
     def aligned_to(self, class_names: Sequence[str], concept_names: Sequence[str]) -> "ImageSet":
         """Renumbers classes and concepts by name. Concepts that this set lacks become unknown."""

@@ -5,11 +5,11 @@ import os
 import re
 import weakref
 import zlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from dataclasses import asdict, dataclass
-from functools import lru_cache
+from dataclasses import asdict, dataclass, replace
+from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -17,18 +17,22 @@ import numpy as np
 import safetensors
 import safetensors.numpy
 
+from data_shards.conversion import Conversion, Levels, Trait
 from data_shards.errors import DamagedSetError, DataError
-from data_shards.storage import cache_folder, checksum, written_atomically
+from data_shards.grey_levels import Span
+from data_shards.image_files import to_stored
+from data_shards.storage import cache_folder, checksum, keep_while_alive, written_atomically
 
 FORMAT = "conceptshift-shards"
-VERSION = 2
-"""Version 1 has no checksum for each image, and took the range of every 16-bit image to be 0 to 65,535."""
+VERSION = 3
+"""Versions 1 and 2 record no conversion, and version 1 has no checksum for each image."""
 MANIFEST_FILE = "manifest.json"
 SAMPLES_FILE = "samples.safetensors"
 REJECTED_FILE = "rejected.txt"
 DAMAGE_MARK = ".damaged"
 """Left in a folder of the cache by a reader that met damage, so that the next start mends it."""
 COLUMNS = ("label", "concepts", "content_id", "offset", "length", "size", "name_length")
+_LATER_COLUMNS = ("crc32", "traits")
 _OPEN_SHARDS = 128
 _CHECKING_THREADS = 4
 
@@ -61,6 +65,17 @@ class Manifest:
     samples_sha256: str
     shards: list[Shard]
     version: int = VERSION
+    bands: Sequence[int] | None = None
+    levels: Sequence[float] | None = None
+    """The values of deep images that became black and white."""
+    span: Sequence[Any] | None = None
+    """Their darkest and brightest values without outliers, and whether all are whole numbers."""
+
+    @property
+    def conversion(self) -> Conversion:
+        return Conversion(
+            tuple(self.bands) if self.bands else None, (self.levels[0], self.levels[1]) if self.levels else None
+        )
 
     def write(self, folder: Path) -> None:
         with written_atomically(folder / MANIFEST_FILE) as file:
@@ -102,6 +117,11 @@ def write_arrays(path: Path, arrays: Mapping[str, np.ndarray], metadata: dict[st
         file.write(safetensors.numpy.save({k: np.ascontiguousarray(v) for k, v in arrays.items()}, metadata))
 
 
+def marks(conversion: Conversion, traits: np.ndarray) -> np.ndarray:
+    """What a conversion changes in the content ids of images with these traits."""
+    return np.array([conversion.mark(kind) for kind in range(int(traits.max(initial=0)) + 1)], np.uint64)[traits]
+
+
 def read_columns(folder: Path, manifest: Manifest) -> dict[str, np.ndarray]:
     """The index of every sample, if it matches its checksum and the manifest."""
     path = folder / SAMPLES_FILE
@@ -109,7 +129,7 @@ def read_columns(folder: Path, manifest: Manifest) -> dict[str, np.ndarray]:
         raise _damage(folder, f"{path} is missing or does not match its checksum")
     with suppress(safetensors.SafetensorError, KeyError, TypeError, ValueError, IndexError):
         columns = safetensors.numpy.load_file(path)
-        counts = {len(columns[name]) for name in (COLUMNS if manifest.version == 1 else (*COLUMNS, "crc32"))}
+        counts = {len(columns[name]) for name in (*COLUMNS, *_LATER_COLUMNS[: manifest.version - 1])}
         counts |= {sum(shard.count for shard in manifest.shards), manifest.count}
         widths = {columns["concepts"].shape[1], len(manifest.concept_names), len(manifest.concept_groups)}
         if len(counts) == len(widths) == 1 and columns["label"].max() < len(manifest.class_names):
@@ -165,7 +185,14 @@ class PackedSet:
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder.absolute()
+        if _is_cached(folder):
+            keep_while_alive(folder, self)
         self.manifest = Manifest.read(folder)
+        self.conversion = self.manifest.conversion
+        self.span = Span(*self.manifest.span) if self.manifest.span else None
+        self.pack_again: Callable[[Conversion], PackedSet] | None = None
+        """For a set whose original files are at hand."""
+        self._converted: dict[Conversion, PackedSet] = {}
         self.states = {shard.file: self._state(shard) for shard in self.manifest.shards}
         self.columns = read_columns(folder, self.manifest)
         self.has_image_checksums = "crc32" in self.columns
@@ -177,6 +204,25 @@ class PackedSet:
 
     def __len__(self) -> int:
         return self.manifest.count
+
+    @cached_property
+    def traits(self) -> Trait:
+        """Those of any image."""
+        return Trait(int(np.bitwise_or.reduce(self.columns.get("traits", 0))))
+
+    def converted(self, wanted: Conversion) -> "PackedSet":
+        """The same rows under another conversion. Without the original files, only the levels can change."""
+        own, is_deep = self.conversion, self.traits & Trait.DEEP
+        can_choose = self.traits & Trait.BANDED and self.pack_again
+        wanted = Conversion((wanted.bands if can_choose else None) or own.bands, wanted.levels if is_deep else None)
+        if wanted == own or not (self.pack_again or wanted.levels):
+            return self
+        if wanted not in self._converted:
+            pack = self.pack_again(wanted) if self.pack_again else _Rescaled(self.folder, wanted.levels)
+            if len(pack) != len(self):
+                raise DataError(f"{self.manifest.origin} has other usable images under these bands. Open it with them.")
+            pack.pack_again, self._converted[wanted] = self.pack_again, pack
+        return self._converted[wanted]
 
     def name(self, row: int) -> str:
         end = self._name_ends[row]
@@ -222,3 +268,20 @@ class PackedSet:
             fate = "truncated" if size < shard.bytes else "changed"
             raise _damage(self.folder, f"{path} is {fate}: it has {size:,} bytes and should have {shard.bytes:,}")
         return state
+
+
+class _Rescaled(PackedSet):
+    """Shards that were packed on another scale. Each deep image is brought to this one as it is read."""
+
+    def __init__(self, folder: Path, levels: Levels | None) -> None:
+        super().__init__(folder)
+        stored, self.conversion = self.conversion, replace(self.conversion, levels=levels)
+        traits = self.columns["traits"]
+        self.columns["content_id"] = self.columns["content_id"] ^ marks(stored, traits) ^ marks(self.conversion, traits)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Rescaled, (self.folder, self.conversion.levels)
+
+    def read(self, row: int) -> bytes:
+        data = super().read(row)
+        return to_stored(data, None, self.conversion).data if self.columns["traits"][row] & Trait.DEEP else data

@@ -7,13 +7,14 @@ import numpy as np
 import safetensors
 import safetensors.numpy
 
+from data_shards.conversion import Conversion
 from data_shards.errors import DamagedSetError, DataError
-from data_shards.manifest import SAMPLES_FILE, VERSION, Manifest, damaged_files, is_packed, read_columns
-from data_shards.shard_writer import RESCALED_MARK, Receipt, ShardPlan
+from data_shards.manifest import SAMPLES_FILE, VERSION, Manifest, damaged_files, is_packed, marks, read_columns
+from data_shards.shard_writer import Receipt, ShardPlan
 from data_shards.storage import RECEIPTS_FOLDER
 
 
-def check_same_set(folder: Path, digest: str, content_ids: np.ndarray) -> None:
+def check_same_set(folder: Path, digest: str, content_ids: np.ndarray, conversion: Conversion) -> None:
     """Refuses a folder that holds a set of other images, labels or options."""
     is_unfinished = (folder / RECEIPTS_FOLDER).is_dir() or not (folder / SAMPLES_FILE).exists()
     if is_unfinished and not is_packed(folder):
@@ -21,18 +22,19 @@ def check_same_set(folder: Path, digest: str, content_ids: np.ndarray) -> None:
     try:
         is_same = Manifest.read(folder).plan == digest
     except DamagedSetError:
-        is_same = _holds_only(folder, content_ids)
+        is_same = _holds_only(folder, content_ids, conversion)
     if not is_same:
         raise DataError(f"{folder} already holds another packed set. Delete it, or give a new folder.")
 
 
-def _holds_only(folder: Path, content_ids: np.ndarray) -> bool:
+def _holds_only(folder: Path, content_ids: np.ndarray, conversion: Conversion) -> bool:
     """Whether a set whose manifest is lost can be replaced with no image lost."""
     try:
-        held = safetensors.numpy.load_file(folder / SAMPLES_FILE)["content_id"]
+        columns = safetensors.numpy.load_file(folder / SAMPLES_FILE)
+        held = columns["content_id"] ^ marks(conversion, columns.get("traits", np.zeros(1, np.uint8)))
     except (OSError, safetensors.SafetensorError, KeyError):
         return False
-    return bool(np.isin(held, [content_ids, content_ids ^ RESCALED_MARK]).all())
+    return bool(np.isin(held, content_ids).all())
 
 
 def sound_shards(folder: Path, digest: str, plans: Sequence[ShardPlan]) -> tuple[dict[int, Receipt], bool]:
@@ -52,9 +54,8 @@ def sound_shards(folder: Path, digest: str, plans: Sequence[ShardPlan]) -> tuple
         plan = by_file.get(shard.file)
         # A shard that left images out is written again, which finds out why it did.
         if plan and len(plan.rows) == shard.count and Path(shard.file).stem not in damaged:
-            stored = [columns[name][rows] for name in ("offset", "length", "size", "crc32")]
-            rescaled = columns["content_id"][rows] != plan.content_ids
-            receipts[plan.number] = Receipt(shard, np.column_stack([np.arange(shard.count), *stored, rescaled]), {})
+            stored = [columns[name][rows] for name in ("offset", "length", "size", "crc32", "traits")]
+            receipts[plan.number] = Receipt(shard, np.column_stack([np.arange(shard.count), *stored]), {})
     listing = plans[0].listing
     names = tuple(manifest.class_names), tuple(manifest.concept_names)
     return receipts, not damaged and names == (tuple(listing.class_names), tuple(listing.concepts.names))

@@ -7,15 +7,18 @@ import shutil
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import closing, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
 from tqdm import tqdm
 
 from data_shards.atomic_files import PARTIAL_NAME
-from data_shards.errors import HOW_TO_SKIP, DataError, log, plain, some_of
-from data_shards.image_files import BrokenImageError, is_litter
+from data_shards.conversion import BANDS_FLAG, LEVELS_FLAG, USUAL, Conversion, Trait, in_figures
+from data_shards.errors import HOW_TO_SKIP, BrokenImageError, DataError, log, plain, some_of
+from data_shards.file_search import is_litter
+from data_shards.grey_levels import Span
+from data_shards.image_files import measure
 from data_shards.manifest import (
     DAMAGE_MARK,
     MANIFEST_FILE,
@@ -23,18 +26,20 @@ from data_shards.manifest import (
     SAMPLES_FILE,
     Manifest,
     is_packed,
+    marks,
     write_arrays,
 )
 from data_shards.mending import check_same_set, sound_shards
 from data_shards.processes import map_in_order, usable_cores
-from data_shards.shard_writer import RESCALED_MARK, Receipt, ShardPlan, write_shard
+from data_shards.shard_writer import Receipt, ShardPlan, write_shard
+from data_shards.sources.copies import content_id
 from data_shards.sources.listing import Listing, load, request_from_disk
 from data_shards.storage import RECEIPTS_FOLDER, checksum, locked, unwritable, written_atomically
 
 SHARD_BYTES = 128 * 2**20
 _LOCK = ".lock"
 _OWN_FILE = re.compile(r"(shard-\d+\.(tar|idx)|samples\.safetensors|rejected\.txt|manifest\.json)(\.partial)?")
-_HASH_CHUNK = 2000
+_SURVEY_CHUNK = 2000
 _PROBLEMS_SHOWN = 20
 _LARGE_SIDE = 1024
 
@@ -49,6 +54,9 @@ class PackOptions:
     workers: int | None = None
     overwrite: bool = False
     """Whatever the folder holds may go, as in the cache."""
+    conversion: Conversion = USUAL
+    measure: bool = True
+    """Whether deep images without given levels get those of the whole set, or each its own."""
 
 
 def write_pack(listing: Listing, folder: Path, options: PackOptions) -> None:
@@ -76,7 +84,9 @@ def check_destination(folder: Path) -> None:
 
 
 def _write(listing: Listing, folder: Path, options: PackOptions) -> None:
-    content_ids, lengths, problems = _hash_images(listing, options)
+    content_ids, lengths, span, problems = _survey(listing, options)
+    levels = span and (options.conversion.levels or (span.levels() if options.measure else None))
+    options = replace(options, conversion=replace(options.conversion, levels=levels))
     content_ids = listing.identified(content_ids)
     plans = list(_plan_shards(listing, content_ids, lengths, options))
     facts = [listing.class_names, listing.concepts.names, listing.concepts.groups, [plan.digest() for plan in plans]]
@@ -84,7 +94,7 @@ def _write(listing: Listing, folder: Path, options: PackOptions) -> None:
 
     def check_folder() -> None:
         if not options.overwrite:
-            check_same_set(folder, digest, content_ids)
+            check_same_set(folder, digest, content_ids, options.conversion)
 
     check_folder()
     kept, is_whole = sound_shards(folder, digest, plans)
@@ -97,7 +107,7 @@ def _write(listing: Listing, folder: Path, options: PackOptions) -> None:
             (folder / RECEIPTS_FOLDER).mkdir(exist_ok=True)
             receipts = _write_shards(plans, kept, folder, options)
             check_folder()
-            _finish(listing, plans, receipts, problems, digest, folder, options)
+            _finish(listing, plans, receipts, problems, digest, span, folder, options)
         except OSError:
             # Where locks are local to a node, another's packer may have finished first and cleared our files away.
             check_folder()
@@ -112,6 +122,7 @@ def _finish(
     receipts: Sequence[Receipt],
     problems: dict[int, str],
     digest: str,
+    span: Span | None,
     folder: Path,
     options: PackOptions,
 ) -> None:
@@ -128,28 +139,38 @@ def _finish(
     for path in folder.iterdir():  # left by an attempt on an earlier state of the source
         if _OWN_FILE.fullmatch(path.name) and path.stem not in keep:
             path.unlink(missing_ok=True)
-    columns = _sample_columns(listing, written)
+    columns = _sample_columns(listing, written, options.conversion)
     write_arrays(folder / SAMPLES_FILE, columns)
     if np.median(columns["size"].min(axis=1)) > _LARGE_SIDE:
         log.warning("The images of %s are large and slow to decode; pack --max-side 512 shrinks them", listing.origin)
-    notes = list(listing.notes)
-    if rescaled := sum(int(receipt.samples[:, 6].sum()) for receipt in receipts):
-        notes.append(
-            f"{listing.origin}: {rescaled:,} of the images got 8 bits by being inverted or scaled by their own values. "
-            "If brightness must compare between images, save them with 8 bits."
-        )
     Manifest(
         count=sum(shard.count for shard in shards),
         class_names=list(listing.class_names),
         concept_names=list(listing.concepts.names),
         concept_groups=list(listing.concepts.groups),
         origin=listing.origin,
-        notes=notes,
+        notes=[*listing.notes, *_notes(listing.origin, columns["traits"], options.conversion)],
         skipped=len(problems),
         plan=digest,
         samples_sha256=checksum(folder / SAMPLES_FILE),
         shards=shards,
+        bands=options.conversion.bands if (columns["traits"] & Trait.BANDED).any() else None,
+        levels=options.conversion.levels,
+        span=span,
     ).write(folder)
+
+
+def _notes(origin: str, traits: np.ndarray, conversion: Conversion) -> Iterator[str]:
+    if count := np.count_nonzero(traits & Trait.BAND_LEFT_OUT):
+        yield (
+            f"{origin}: {count:,} images have a band beyond their colours that is not transparency, such as near "
+            f"infrared. It is left out; {BANDS_FLAG} chooses others."
+        )
+    if conversion.levels and (count := np.count_nonzero(traits & Trait.FLATTENED)):
+        yield (
+            f"{origin}: {count:,} images have only one tone on the scale of {in_figures(conversion.levels)}. If they "
+            f"come from another instrument, make them a set of their own; {LEVELS_FLAG} sets another scale."
+        )
 
 
 def _clear_away(folder: Path) -> None:
@@ -170,35 +191,41 @@ def _progress(action: str, total: int) -> tqdm:
     return tqdm(desc=action, total=total, unit=" images", leave=False, delay=0.5, disable=None)
 
 
-def _hash_images(listing: Listing, options: PackOptions) -> tuple[np.ndarray, np.ndarray, dict[int, str]]:
-    """Each image's content id and length in bytes, and why the images of length 0 could not be read."""
+def _survey(listing: Listing, options: PackOptions) -> tuple[np.ndarray, np.ndarray, Span | None, dict[int, str]]:
+    """Each image's content id and length in bytes, the deep ones' values, and why those of length 0 are unusable."""
     count = len(listing.names)
 
-    def hash_chunk(start: int) -> tuple[np.ndarray, dict[int, str]]:
-        images = listing.images[start : start + _HASH_CHUNK]
-        found, problems = np.zeros((len(images), 2), np.uint64), {}
+    def survey_chunk(start: int) -> tuple[np.ndarray, np.ndarray, dict[int, str]]:
+        images = listing.images[start : start + chunk]
+        found, spans, problems = np.zeros((len(images), 2), np.uint64), [], {}
         request_from_disk(images)
         for i, image in enumerate(images):
             try:
                 content = load(image)
+                if isinstance(content, bytes) and (span := measure(content, options.conversion.bands)):
+                    spans.append(span)
             except BrokenImageError as error:
                 problems[start + i] = str(error)
                 continue
+            except DataError as error:
+                raise type(error)(f"{listing.names[start + i]}: {error}") from None
             data = content if isinstance(content, bytes) else content.tobytes()
-            found[i] = int.from_bytes(hashlib.sha256(data).digest()[:8], "little"), len(data)
-        return found, problems
+            found[i] = content_id(data), len(data)
+        return found, np.reshape(spans, (-1, 3)), problems
 
-    starts = range(0, count, _HASH_CHUNK)
-    chunks = []
+    chunk = min(_SURVEY_CHUNK, max(_SURVEY_CHUNK // 10, count // usable_cores()))
+    starts = range(0, count, chunk)
+    chunks, spans = [], []
     problems: dict[int, str] = {}
-    results = map_in_order(hash_chunk, starts, _worker_count(options, len(starts)))
+    results = map_in_order(survey_chunk, starts, _worker_count(options, len(starts)))
     with closing(results), _progress("Reading", count) as progress:
-        for found, unread in results:
+        for found, measured, unread in results:
             chunks.append(found)
+            spans.append(measured)
             problems |= unread
             progress.update(len(found))
     content_ids, lengths = np.concatenate(chunks).T
-    return content_ids, lengths, problems
+    return content_ids, lengths, Span.of_set(np.concatenate(spans)) if any(map(len, spans)) else None, problems
 
 
 def _plan_shards(
@@ -212,7 +239,7 @@ def _plan_shards(
     while start < len(order):
         full = int(ends.searchsorted(ends[start] + SHARD_BYTES))
         rows = order[start : min(full, start + options.shard_size)]
-        yield ShardPlan(listing, number, rows, content_ids[rows], options.max_side)
+        yield ShardPlan(listing, number, rows, content_ids[rows], options.max_side, options.conversion)
         start, number = start + len(rows), number + 1
 
 
@@ -251,19 +278,23 @@ def _report(problems: dict[int, str], listing: Listing, folder: Path, skip: bool
     raise DataError(f"{summary}:{shown}\n{where} {HOW_TO_SKIP if some_remain else mend}")
 
 
-def _sample_columns(listing: Listing, written: Sequence[tuple[ShardPlan, Receipt]]) -> dict[str, np.ndarray]:
+def _sample_columns(
+    listing: Listing, written: Sequence[tuple[ShardPlan, Receipt]], conversion: Conversion
+) -> dict[str, np.ndarray]:
     samples = np.concatenate([receipt.samples for _, receipt in written])
     rows = np.concatenate([plan.rows[receipt.samples[:, 0]] for plan, receipt in written])
     names = [listing.names[row].encode() for row in rows.tolist()]
     content_ids = np.concatenate([plan.content_ids[receipt.samples[:, 0]] for plan, receipt in written])
+    is_marked = np.isin(content_ids, np.fromiter(listing.originals.values(), np.uint64))
     return {
         "label": listing.labels[rows].astype(np.int64),
         "concepts": listing.concepts.values[rows].astype(np.int8),
-        "content_id": np.where(samples[:, 6], content_ids ^ RESCALED_MARK, content_ids),
+        "content_id": np.where(is_marked, content_ids, content_ids ^ marks(conversion, samples[:, 6])),
         "offset": samples[:, 1],
         "length": samples[:, 2].astype(np.int32),
         "size": samples[:, 3:5].astype(np.int32),
         "crc32": samples[:, 5].astype(np.uint32),
+        "traits": samples[:, 6].astype(np.uint8),
         "name_length": np.array([len(name) for name in names], np.int32),
         "names": np.frombuffer(b"".join(names), np.uint8),
     }

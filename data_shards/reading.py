@@ -15,6 +15,7 @@ from data_shards.sources.headings import NAMES_SHOWN, matching
 from data_shards.sources.listing import Listing, Source
 from data_shards.sources.resolve import resolve
 from data_shards.sources.tables import table_headings
+from data_shards.turns import heard_from_other_rank
 
 Specs = str | Path | Sequence[str | Path]
 
@@ -50,6 +51,8 @@ def check_layout(layout: Layout, sources: Sequence[Source], concepts: Path | Non
 
 def read_ahead(source: Source) -> Source:
     """The source, read now and announced. One that the cache can answer for is announced once it is open."""
+    if not source.packed and (state := heard_from_other_rank(source.identity)):
+        return replace(source, state=state)
     if not is_read_ahead(source):
         return source
     listing = read_aloud(source)
@@ -63,7 +66,7 @@ def read_aloud(source: Source) -> Listing:
 
 
 def is_read_ahead(source: Source) -> bool:
-    return not source.files and not source.packed
+    return not (source.files or source.packed or source.state)
 
 
 def announce(title: str, labels: np.ndarray, class_names: Sequence[str], concept_names: Sequence[str]) -> None:

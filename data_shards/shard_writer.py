@@ -13,13 +13,13 @@ import numpy as np
 import safetensors
 from webdataset import TarWriter
 
-from data_shards.image_files import BrokenImageError, to_stored
+from data_shards.conversion import USUAL, Conversion
+from data_shards.errors import BrokenImageError, DataError
+from data_shards.image_files import to_stored
 from data_shards.manifest import VERSION, Shard, damaged_files, write_arrays
 from data_shards.sources.listing import Listing, load, request_from_disk
 from data_shards.storage import checksum, written_atomically
 
-RESCALED_MARK = np.uint64(0x5CA1ED)
-"""Flips bits of a rescaled image's content id: version 1 gave it other pixels, whose features must not serve."""
 _DALI_INDEX_VERSION = "v1.2"
 
 
@@ -29,7 +29,7 @@ class Receipt:
 
     shard: Shard
     samples: np.ndarray
-    """int64 [count, 7]: place in the shard's plan, offset and length in the tar, width, height, CRC-32, rescaled."""
+    """int64 [count, 7]: place in the shard's plan, offset and length in the tar, width, height, CRC-32, traits."""
     broken: dict[int, str]
     """Why the image at a place in the shard's plan was left out."""
 
@@ -43,6 +43,7 @@ class ShardPlan:
     rows: np.ndarray
     content_ids: np.ndarray
     max_side: int | None
+    conversion: Conversion
 
     @property
     def file(self) -> str:
@@ -52,7 +53,8 @@ class ShardPlan:
         """Changes with anything that would change the shard's bytes."""
         listing = self.listing
         names = [listing.names[row] for row in self.rows.tolist()]
-        digest = hashlib.sha256(json.dumps([self.number, self.max_side, names]).encode())
+        conversion = [] if self.conversion == USUAL else [asdict(self.conversion)]
+        digest = hashlib.sha256(json.dumps([self.number, self.max_side, names, *conversion]).encode())
         for array in (self.content_ids, listing.labels[self.rows], listing.concepts.values[self.rows]):
             digest.update(array.tobytes())
         return digest.hexdigest()
@@ -96,15 +98,17 @@ def _write_tar(plan: ShardPlan, file: BinaryIO) -> tuple[np.ndarray, list[str], 
     with TarWriter(file, encoder=False, mtime=0, compress=False) as writer:
         for place, row in enumerate(plan.rows.tolist()):
             try:
-                image = to_stored(load(plan.listing.images[row]), plan.max_side)
+                image = to_stored(load(plan.listing.images[row]), plan.max_side, plan.conversion)
             except BrokenImageError as error:
                 broken[place] = str(error)
                 continue
+            except DataError as error:
+                raise type(error)(f"{plan.listing.names[row]}: {error}") from None
             # Short, dot-free and unique in the whole set, as every WebDataset reader needs.
             key = f"{plan.number:05d}_{place:05d}"
             members = {image.extension: image.data, **_annotations(plan.listing, row)}
             writer.write({"__key__": key, **members})
-            entries, image_facts = [], (image.width, image.height, zlib.crc32(image.data), image.rescaled)
+            entries, image_facts = [], (image.width, image.height, zlib.crc32(image.data), image.traits)
             for extension, data in sorted(members.items()):  # the writer's own order
                 position += tarfile.BLOCKSIZE
                 entries.append(f"{extension} {position} {len(data)} {key}.{extension}")

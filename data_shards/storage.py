@@ -1,10 +1,13 @@
 """The cache folder, locks and checksums."""
 
 import errno
+import fcntl
 import hashlib
 import os
+import shutil
 import threading
 import time
+import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -29,11 +32,47 @@ def cache_folder() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "conceptshift" / "data"
 
 
+def copy_of(kind: str, what: str, state: str, label: str = "") -> Path:
+    """The cache's folder for a thing as it is now. The folders of its other states differ only after the last dash."""
+    digests = [hashlib.sha256(text.encode(errors="backslashreplace")).hexdigest()[:16] for text in (what, state)]
+    return cache_folder() / kind / "-".join(filter(None, [label, *digests]))
+
+
+def other_copies(folder: Path) -> list[Path]:
+    """The folders of the same thing in its other states."""
+    return [other for other in folder.parent.glob(f"{folder.name.rpartition('-')[0]}-*") if other != folder]
+
+
+def keep_while_alive(folder: Path, user: object) -> None:
+    """Shields a folder from `remove_other_copies`, in every process, for as long as `user` exists."""
+    with suppress(OSError):
+        descriptor = os.open(folder, os.O_RDONLY)
+        weakref.finalize(user, os.close, descriptor)
+        fcntl.flock(descriptor, fcntl.LOCK_SH)
+
+
+def remove_other_copies(folder: Path) -> None:
+    """Those that are in use or being made stay until a later call."""
+    for other in other_copies(folder):
+        with suppress(OSError, NotImplementedError), FileLock(_lock_of(other), timeout=0):
+            descriptor = os.open(other, os.O_RDONLY)
+            try:
+                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                shutil.rmtree(other)
+                _lock_of(other).unlink()
+            finally:
+                os.close(descriptor)
+
+
+def _lock_of(path: Path) -> Path:
+    return path.with_name(f".{path.name}.lock")
+
+
 def make_once(path: Path, is_made: Callable[[Path], bool], make: Callable[[], None]) -> bool:
     """Makes `path` unless it is there, or another process makes it meanwhile. Returns whether this one did."""
     if is_made(path):
         return False
-    with locked(path.with_name(f".{path.name}.lock")):
+    with locked(_lock_of(path)):
         if is_made(path):
             return False
         make()

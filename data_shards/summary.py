@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from data_shards.conversion import in_figures
 from data_shards.errors import plain
 from data_shards.image_set import ImageSet
 
@@ -22,12 +23,22 @@ def headline(images: ImageSet) -> str:
     return ", ".join(parts)
 
 
+def conversions(images: ImageSet) -> list[str]:
+    """How the pixels became 8-bit colours, where they were not."""
+    lines = []
+    for conversion in (pack.conversion for pack in images.packs):
+        lines += [f"Bands or pages: {', '.join(map(str, conversion.bands))}"] if conversion.bands else []
+        lines += [f"Black to white: {in_figures(conversion.levels)}"] if conversion.levels else []
+    return list(dict.fromkeys(lines))
+
+
 def summarise(images: ImageSet) -> str:
     """Sizes, duplicates, and counts by class and by concept."""
     shorter = images.sizes.min(axis=1)
     lines = [
         f"{plain(images.title)}: {headline(images)}",
         f"Shorter side: {shorter.min()} to {shorter.max()} pixels, median {np.median(shorter):.0f}",
+        *conversions(images),
     ]
     if repeats := len(images) - len(np.unique(images.content_ids)):
         lines.append(f"Duplicates: {_counted(repeats, 'image is a copy', 'images are copies')} of another")

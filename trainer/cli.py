@@ -4,9 +4,10 @@ import argparse
 import itertools
 import sys
 from collections.abc import Sequence
+from typing import Any
 
 from data_shards import DataError
-from data_shards.commands import add_commands
+from data_shards.commands import add_commands, parse_command
 from data_shards.errors import WorkerDied
 from trainer.commands.model_commands import add_model_commands
 from trainer.commands.notices import show_notices
@@ -45,7 +46,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
             return _train(words[1:])
         if words[:1] == ["adapt"]:
             return _adapt(words[1:])
-        parsed = _parser().parse_args(words)
+        parsed = parse_command(*_parser(), words)
         return parsed.run(parsed) or 0
     except (InputError, DataError) as error:
         return _fail(str(error), 2)
@@ -68,7 +69,7 @@ def _fail(message: str, status: int) -> int:
     return status
 
 
-def _parser() -> argparse.ArgumentParser:
+def _parser() -> tuple[argparse.ArgumentParser, Any]:
     parser = argparse.ArgumentParser(
         prog="conceptshift",
         description="Train image classifiers that explain themselves through concepts and adapt to a new domain.",
@@ -86,7 +87,7 @@ def _parser() -> argparse.ArgumentParser:
     add_commands(commands)
     add_model_commands(commands)
     add_result_commands(commands)
-    return parser
+    return parser, commands
 
 
 def _train(words: Sequence[str]) -> int:

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
-from data_shards import DataError, ImageSet, Layout, UnmatchedTableError
+from data_shards import Conversion, DataError, ImageSet, Layout, UnmatchedTableError
 from data_shards.errors import UndecidedClassesError
 from data_shards.opening import open_sources, with_table
 from data_shards.reading import check_layout, read_ahead, resolve_all
@@ -36,6 +36,8 @@ def concept_phrases(data: Data) -> dict[int, str]:
 class Inputs:
     def __init__(self, data: Data) -> None:
         self.data, self._layout = data, Layout.of(data)
+        with _blaming("levels"):
+            self.conversion = Conversion(data.bands, data.levels)  # type: ignore[arg-type]
         found = {setting: _resolve(data, setting, self._layout) for setting in _given(data)}
         table = _concept_table(data)
         try:
@@ -46,11 +48,11 @@ class Inputs:
         with _blaming("concepts"):
             self._table = read_concept_table(table, self._layout) if table else None
 
-    def open(self, setting: str) -> ImageSet:
+    def open(self, setting: str, conversion: Conversion) -> ImageSet:
         """One set, packed if need be. Only the source gets the concept table here."""
         with _blaming(setting):
             table = self._table if setting == "source" else None
-            return open_sources(self._sources.pop(setting), table, self.data.skip_broken)
+            return open_sources(self._sources.pop(setting), table, self.data.skip_broken, conversion)
 
     def with_source_table(self, images: ImageSet, setting: str) -> ImageSet:
         """The source's concept table also scores other domains, if it covers them."""

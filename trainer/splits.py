@@ -3,14 +3,17 @@
 import hashlib
 import logging
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 
-from data_shards import DataError, ImageSet
+from data_shards import Conversion, DataError, ImageSet
+from data_shards.conversion import USUAL
 from data_shards.errors import some_of
 from data_shards.names import positions_of
+from data_shards.scales import conversion_of, on_one_scale
+from data_shards.turns import one_rank_first
 from trainer.config import Data
 from trainer.errors import InputError, nearest
 from trainer.inputs import Inputs, concept_phrases
@@ -30,7 +33,11 @@ class Splits:
     source_validation: ImageSet | None = None
     test: ImageSet | None = None
     test_is_development: bool = False
-    drop_overlap: bool = False
+    drop_overlap: bool = True
+    conversion: Conversion = USUAL
+    """How further images must be brought to the model."""
+    source_ids: np.ndarray = field(default_factory=lambda: np.empty(0, np.uint64))
+    """The source images whose labels train or select."""
     word_concepts: tuple[str, ...] = ()
     """A text model labels these once the run has begun. Here they have only what a table says."""
     protocol: dict[str, Any] = field(default_factory=dict)
@@ -48,24 +55,41 @@ class Splits:
         return {name: images.fingerprint for name, images in self.sets().items() if name != "test"}
 
 
-def open_splits(data: Data, needs_concept_labels: bool, model: ModelSpec | None = None) -> Splits:
-    """A `model` that exists already gives the word concepts, and the names if there is no source."""
+def open_splits(
+    data: Data, needs_concept_labels: bool, model: ModelSpec | None = None, conversion: Conversion = USUAL
+) -> Splits:
+    """An existing `model` gives the word concepts and its `conversion`, and the names if there is no source."""
+    with one_rank_first(data.model_dump_json()):
+        return _open_splits(data, needs_concept_labels, model, conversion)
+
+
+def _open_splits(data: Data, needs_concept_labels: bool, model: ModelSpec | None, earlier: Conversion) -> Splits:
     inputs = Inputs(data)
+    given = replace(inputs.conversion, bands=inputs.conversion.bands or earlier.bands)
     words = model.word_concepts if model else tuple(concept_phrases(data).values())
     if model and not data.source:
         source = ImageSet.empty(model.class_names, model.concept_names, model.concept_groups)
-        splits = Splits(source, word_concepts=words)
     else:
-        source = _open_source(inputs, needs_concept_labels and not words, words)
-        splits = Splits(_with_labels(source, "source"), word_concepts=words)
+        source = _open_source(inputs, given, needs_concept_labels and not words, words)
+    target = _open_like(source, inputs, "target", given)
+    domains = [source] if target is None else [target, source]  # the model is meant for the target
+    domains = domains if given.levels else on_one_scale(domains, earlier.levels)
+    source, target = domains[-1], None if target is None else domains[0]
+    conversion = conversion_of(domains, replace(given, levels=given.levels or earlier.levels))
+
+    splits = Splits(_with_labels(source, "source") if len(source) else source, word_concepts=words)
     if data.source_skew > 1:
         splits.source = _skewed(splits.source, data, data.source_skew)
+    splits.source_ids = splits.source.content_ids
     if data.source_validation:
         held_out = max(1, round(data.source_validation * len(splits.source)))
         splits.source_validation, splits.source = _hold_out(splits.source, held_out, data, "source_validation")
 
-    target, splits.labelled, splits.validation, splits.test = (
-        _open_like(source, inputs, setting) for setting in ("target", "labelled", "validation", "test")
+    further = {name: _open_like(source, inputs, name, conversion) for name in ("labelled", "validation", "test")}
+    # Where only these have deep images, those that train give the scale.
+    splits.conversion = conversion_of(list(filter(None, [*domains, further["labelled"]])), conversion)
+    splits.labelled, splits.validation, splits.test = (
+        images and images.converted(splits.conversion) for images in further.values()
     )
     if target is not None and data.development:
         development, target = _hold_out(target, data.development, data, "development")
@@ -78,7 +102,7 @@ def open_splits(data: Data, needs_concept_labels: bool, model: ModelSpec | None 
         splits.target = target.without_labels()
     splits.drop_overlap = drawn or data.drop_overlap
     if splits.test is not None:
-        splits.test, counts = settle_overlap(splits.test, splits.few_shot_ids(), splits.drop_overlap)
+        splits.test, counts = settle_overlap(splits.test, splits.few_shot_ids(), splits.drop_overlap, splits.source_ids)
         splits.protocol |= counts
     splits.protocol |= {"images": {name: len(images) for name, images in splits.sets().items()}}
     splits.protocol |= {"classes": len(source.class_names), "shots": data.shots, "split_seed": data.split_seed}
@@ -87,9 +111,9 @@ def open_splits(data: Data, needs_concept_labels: bool, model: ModelSpec | None 
     return splits
 
 
-def _open_source(inputs: Inputs, needs_concept_labels: bool, words: Sequence[str]) -> ImageSet:
+def _open_source(inputs: Inputs, conversion: Conversion, needs_concept_labels: bool, words: Sequence[str]) -> ImageSet:
     """With a column for each phrase. It is the table's if that has one of the name, and otherwise all unknown."""
-    data, source = inputs.data, inputs.open("source")
+    data, source = inputs.data, inputs.open("source", conversion)
     if not len(source.class_names):
         raise InputError(
             f"data.source: {data.source} has no class labels. Give a folder per class, a list with labels or a table "
@@ -121,12 +145,12 @@ def warn_of_foreign_concepts(images: ImageSet, concept_names: Sequence[str]) -> 
         )
 
 
-def _open_like(source: ImageSet, inputs: Inputs, setting: str) -> ImageSet | None:
+def _open_like(source: ImageSet, inputs: Inputs, setting: str, conversion: Conversion) -> ImageSet | None:
     """Another domain's images, numbered as the source's classes and concepts are."""
     data = inputs.data
     if not getattr(data, setting):
         return None
-    images = inputs.open(setting)
+    images = inputs.open(setting, conversion)
     if not images.class_names and setting != "target":
         raise InputError(f"data.{setting}: {getattr(data, setting)} has no class labels. Leave it out, or label it.")
     try:
@@ -206,19 +230,23 @@ def _draw_shots(target: ImageSet, data: Data) -> tuple[ImageSet, ImageSet | None
     return target.subset(labelled), target.subset(validation) if len(validation) else None
 
 
-def settle_overlap(test: ImageSet, few_shot_ids: np.ndarray, drop: bool) -> tuple[ImageSet, dict[str, int]]:
-    """Test images whose labels were used are left out, or only counted where published lists overlap so."""
-    overlap = np.isin(test.content_ids, few_shot_ids)
-    count = int(overlap.sum())
-    if not count:
-        return test, {}
-    if not drop:
-        _log.warning(
-            "%d test images are also in data.labelled or data.validation. They are scored, as in published "
-            "results; training with --data.drop_overlap true leaves them out.",
-            count,
-        )
-        return test, {"test_overlap": count}
-    if overlap.all():
-        raise InputError("Every image to score is also a few-shot or validation image. Give others as well.")
-    return test.subset(np.flatnonzero(~overlap)), {"test_images_left_out": count}
+def settle_overlap(
+    test: ImageSet, few_shot_ids: np.ndarray, drop: bool = True, source_ids: np.ndarray | None = None
+) -> tuple[ImageSet, dict[str, int]]:
+    """Leaves out and counts the test images whose labels were used. Without `drop`, the few-shot ones are scored.
+
+    Where none would be left, all are scored, and the counts say that this is training accuracy.
+    """
+    is_shot = np.isin(test.content_ids, few_shot_ids)
+    is_source = np.isin(test.content_ids, np.empty(0, np.uint64) if source_ids is None else source_ids)
+    if (is_shot | is_source).all():
+        _log.warning("Every image to score also trained or chose the model, so the score is training accuracy.")
+        return test, {"training_accuracy": True}
+    left_out, counts = is_source | (is_shot & drop), {}
+    if count := int(left_out.sum()):
+        _log.info("%d of the images to score also trained or chose the model, and are left out.", count)
+        test, counts["test_images_left_out"] = test.subset(~left_out), count
+    if count := int((is_shot & ~left_out).sum()):
+        _log.warning("%d test images are also in data.labelled or data.validation, and are scored as asked.", count)
+        counts["test_overlap"] = count
+    return test, counts

@@ -6,7 +6,7 @@ from collections.abc import Collection, Sequence
 import numpy as np
 
 from data_shards.errors import UndecidedClassesError, log, some_of
-from data_shards.image_files import is_image_name
+from data_shards.file_search import is_image_name
 from data_shards.layout import EACH_VALUE, Layout, flag
 from data_shards.names import in_natural_order
 from data_shards.sources.cells import BLANKS, INVALID, PRESENT, Coding, number, whole_number

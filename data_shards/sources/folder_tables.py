@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from data_shards.errors import DataError, log, some_of
-from data_shards.image_files import IMAGE_SUFFIXES, is_image_name, walk_files
+from data_shards.file_search import IMAGE_SUFFIXES, is_image_name, walk_files
 from data_shards.layout import Layout, flag
 from data_shards.names import loose
 from data_shards.sources.cells import whole_number

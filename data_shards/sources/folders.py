@@ -5,7 +5,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from data_shards.errors import DataError, log, some_of
-from data_shards.image_files import IMAGE_SUFFIXES, is_image_name, is_litter, walk_files
+from data_shards.file_search import IMAGE_SUFFIXES, images_among, is_image_name, is_litter, walk_files
 from data_shards.layout import AUTOMATIC, Layout
 from data_shards.names import in_natural_order, loose, tidy
 from data_shards.sources.folder_tables import agrees_with_folders, own_table, read_own_table, warn_of_unread_labels
@@ -19,7 +19,7 @@ def read_folder(folder: Path, layout: Layout = AUTOMATIC, use_table: bool = True
     """A folder's images, with classes from its own table if it has one, or else from its folders."""
     folder = folder.absolute()
     files = list(walk_files(folder))
-    names = [name for name in files if is_image_name(name)]
+    names = images_among(folder, files)
     if not names:
         raise DataError(f"{folder} holds no images. Their names must end in {', '.join(IMAGE_SUFFIXES)}.")
     others = [name for name in files if not is_image_name(name)]

@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from data_shards.image_files import BrokenImageError, check_file_size, read_file
+from data_shards.errors import BrokenImageError
+from data_shards.file_search import check_file_size, read_file
 from data_shards.names import positions_of, union
 
 _READ_AHEAD_BYTES = 2**18
@@ -147,6 +148,8 @@ class Source:
     """The names of a table's columns, or the numbers of a list's fields."""
     title: str = ""
     """What the user called it."""
+    state: str | None = None
+    """A digest of its files and labels, if another rank has just made one."""
 
 
 def origin_of(folder: Path) -> str:

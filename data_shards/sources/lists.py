@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from data_shards.errors import DataError, log, plain
-from data_shards.image_files import IMAGE_SUFFIXES, is_image_name
+from data_shards.file_search import IMAGE_SUFFIXES, is_image_name
 from data_shards.layout import AUTOMATIC, Layout, flag
 from data_shards.names import tidy
 from data_shards.sources.cells import whole_number

@@ -8,7 +8,7 @@ from functools import cache
 from pathlib import Path
 
 from data_shards.errors import DataError, log, some_of
-from data_shards.image_files import is_image_name
+from data_shards.file_search import is_image_name
 from data_shards.names import loose
 
 USUAL_FOLDERS = (

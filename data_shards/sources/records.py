@@ -9,7 +9,7 @@ from itertools import islice
 from pathlib import Path
 
 from data_shards.errors import DataError
-from data_shards.image_files import is_image_name
+from data_shards.file_search import is_image_name
 from data_shards.names import tidy
 from data_shards.sources.cells import concept_value, number
 from data_shards.sources.headings import CLASS_HEADINGS, CLASS_NUMBER_HEADINGS, PATH_HEADINGS, heading, is_among

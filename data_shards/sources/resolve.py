@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from data_shards.errors import DataError, some_of
-from data_shards.image_files import is_image_name, is_litter, walk_files
+from data_shards.file_search import is_image_name, is_litter, walk_files
 from data_shards.layout import AUTOMATIC, Layout
 from data_shards.manifest import MANIFEST_FILE, SAMPLES_FILE, is_packed
 from data_shards.sources import birds, demo, digits, shards, skincon
@@ -139,13 +139,13 @@ def _recognise(path: Path, part: str | None, roots: Sequence[Path], layout: Layo
 
 
 def _recognise_folder(folder: Path, part: str | None, roots: Sequence[Path], layout: Layout) -> Source:
-    identity = str(folder.resolve())
+    identity = f"{layout.given() or ''}{folder.resolve()}"
     if part in UNLABELLED_PARTS:
         return Source(f"{identity}:unlabelled", lambda: read_unlabelled_folder(folder))
     if part and (folder / part).is_dir():
         return _recognise(folder / part, None, roots, layout)
     if part == "folders":
-        return Source(identity, lambda: read_folder(folder, use_table=False))
+        return Source(f"{identity}:folders", lambda: read_folder(folder, use_table=False))
     if (folder / RECEIPTS_FOLDER).is_dir():
         raise DataError(f"{folder} is only partly packed. Run the same pack command again to finish it.")
     if (folder / SAMPLES_FILE).exists():

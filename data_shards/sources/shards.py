@@ -20,7 +20,7 @@ from braceexpand import braceexpand
 
 from data_shards.damage import is_sound
 from data_shards.errors import DataError, log
-from data_shards.image_files import is_image_name, is_litter
+from data_shards.file_search import is_image_name, is_litter
 from data_shards.manifest import MANIFEST_FILE, PackedSet, is_packed
 from data_shards.sources.download import download, shown
 from data_shards.sources.labels import number_classes

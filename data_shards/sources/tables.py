@@ -8,7 +8,7 @@ from pathlib import Path, PurePosixPath
 import numpy as np
 
 from data_shards.errors import DataError, log, plain, some_of
-from data_shards.image_files import is_image_name
+from data_shards.file_search import is_image_name
 from data_shards.layout import AUTOMATIC, Layout, flag
 from data_shards.names import loose
 from data_shards.sources.cells import Coding

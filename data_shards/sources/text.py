@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from data_shards.errors import DataError, some_of
-from data_shards.image_files import is_image_name
+from data_shards.file_search import is_image_name
 from data_shards.sources.headings import heading as heading
 from data_shards.sources.records import HEAD_ROWS, delimiter_of, header_row, is_comment, records, spaced_header
 from data_shards.sources.rows import Column, Row, Rows

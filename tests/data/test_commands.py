@@ -5,6 +5,7 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
+from data_shards import open_images
 from data_shards.commands import main
 
 REPOSITORY = Path(__file__).resolve().parents[2]
@@ -54,3 +55,11 @@ def test_inspect_names_a_shard_with_one_wrong_bit(pets, tmp_path, capsys):
 def test_a_mistake_ends_with_status_2_and_writes_nothing(tmp_path, capsys):
     assert main(["pack", str(tmp_path / "nowhere"), str(tmp_path / "out")]) == 2
     assert "nowhere does not exist" in capsys.readouterr().err and not (tmp_path / "out").exists()
+
+
+def test_flags_may_stand_between_the_paths(pets, tmp_path, write_images):
+    more = write_images(tmp_path / "more", ["cat/5.png", "dog/6.png"])
+    (table := tmp_path / "c.csv").write_text("class,barks\ncat,no\ndog,yes\n")
+    assert main(["pack", str(pets), str(more), "--concepts", str(table), str(tmp_path / "out")]) == 0
+    images = open_images(tmp_path / "out")
+    assert (len(images), images.concept_names) == (6, ("barks",))

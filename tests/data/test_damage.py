@@ -2,12 +2,10 @@ import hashlib
 import json
 import shutil
 
-import numpy as np
 import pytest
 import safetensors.numpy
-from PIL import Image
 
-from data_shards import DataError, damage, grey_levels, manifest, open_images, opening, pack
+from data_shards import DataError, damage, manifest, open_images, pack
 
 
 def files_of(folder):
@@ -153,17 +151,3 @@ def test_only_the_damaged_file_of_a_downloaded_set_is_fetched_again(photos, serv
     assert [path for path, count in server.requests.items() if count > 1 and "shard" in path] == [
         "/set/shard-00001.tar"
     ]
-
-
-def test_pixels_made_by_the_old_rule_are_not_reused(tmp_path, monkeypatch):
-    (scans := tmp_path / "scans").mkdir()
-    Image.fromarray(np.array([[0, 4095]], np.uint16)).save(scans / "a.png")
-    with monkeypatch.context() as old:
-        old.setattr(grey_levels, "_WHITES", (65535,))
-        old.setattr(opening, "VERSION", 1)
-        for dark in (open_images(str(scans)), pack(scans, tmp_path / "out")):
-            assert np.max(dark.image(0)) == 16
-            as_version_1(dark.packs[0].folder)
-    for images in (open_images(str(scans)), pack(scans, tmp_path / "out")):
-        assert np.max(images.image(0)) == 255
-        assert images.content_ids != dark.content_ids  # which stored features and checkpoints go by

@@ -1,13 +1,18 @@
 import os
 import struct
+import subprocess
+import sys
 import zlib
 
+import imagecodecs
 import numpy as np
 import pytest
-from PIL import Image
+from PIL import Image, ImageCms
 
 from data_shards import DataError, find_images, load_image, open_images, pack
-from data_shards.image_files import MAX_FILE_BYTES, BrokenImageError, decode_stored, to_stored
+from data_shards.errors import BrokenImageError
+from data_shards.file_search import MAX_FILE_BYTES
+from data_shards.image_files import decode_stored, to_stored
 
 
 def packed_pixels(path):
@@ -142,3 +147,52 @@ def test_a_jpeg_is_decoded_at_the_smallest_scale_that_is_large_enough(tmp_path, 
     images = open_images(tmp_path / "photos")
     for least, size in [(None, (800, 400)), ((200, 50), (200, 100)), ((50, 101), (400, 200)), ((900, 9), (800, 400))]:
         assert load_image(file, least_size=least).size == images.image(0, least_size=least).size == size
+
+
+@pytest.mark.parametrize("name", ["a.jpg", "a.png", "a.tif", "a.webp", "a.heic"])
+def test_a_wide_profile_is_converted_to_srgb(tmp_path, name):
+    if name == "a.heic":
+        pytest.importorskip("pillow_heif").register_heif_opener()
+    # Adobe RGB (1998), by its published white, primaries and gamma.
+    primaries = (0.64, 0.33, 1.0, 0.21, 0.71, 1.0, 0.15, 0.06, 1.0)
+    profile = imagecodecs.cms_profile("rgb", whitepoint=(0.3127, 0.329, 1.0), primaries=primaries, gamma=563 / 256)
+    Image.new("RGB", (16, 16), (150, 180, 90)).save(
+        tmp_path / name, icc_profile=profile, **({} if name == "a.tif" else {"quality": 100})
+    )
+    to_linear_srgb = np.array([[1.3983, -0.3983, 0], [0, 1, 0], [0, -0.0429, 1.0429]])
+    linear = to_linear_srgb @ (np.array([150, 180, 90]) / 255) ** (563 / 256)
+    expected = 255 * np.where(linear > 0.0031308, 1.055 * linear.clip(0) ** (1 / 2.4) - 0.055, 12.92 * linear.clip(0))
+    for pixels in (packed_pixels(tmp_path / name), np.asarray(load_image(tmp_path / name))):
+        assert pixels[8, 8] == pytest.approx(expected, abs=4)
+
+
+@pytest.mark.parametrize(
+    "profile",
+    [ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB")).tobytes(), b"rubbish"],
+    ids=["srgb", "unusable"],
+)
+def test_a_profile_that_changes_nothing_keeps_the_bytes(tmp_path, picture, profile):
+    picture(0).save(tmp_path / "a.jpg", icc_profile=profile)
+    assert open_images(tmp_path).read(0) == (tmp_path / "a.jpg").read_bytes()
+
+
+def test_a_missing_library_names_its_extra_and_is_not_skipped(tmp_path, picture, monkeypatch):
+    picture(0).save(tmp_path / "a.png")
+    (tmp_path / "b.heic").write_bytes(b"\0\0\0\x18ftypheic" + bytes(50))
+    monkeypatch.setitem(sys.modules, "pillow_heif", None)
+    with pytest.raises(DataError, match=r"b\.heic: Reading HEIC needs an extra: pip install 'conceptshift\[heic\]'"):
+        open_images(tmp_path, skip_broken=True)
+
+
+@pytest.mark.parametrize("name", ["a.png", "a.jpg"])
+def test_a_sound_image_that_does_not_fit_says_that_memory_ran_out(tmp_path, name):
+    Image.new("RGB", (4000, 4000)).save(tmp_path / name, progressive=True, compress_level=1)
+    program = """
+import resource, sys, psutil
+from data_shards import load_image
+resource.setrlimit(resource.RLIMIT_AS, (psutil.Process().memory_info().vms + int(sys.argv[2]) * 2**20,) * 2)
+load_image(sys.argv[1])
+"""
+    room = "40" if name == "a.png" else "90"  # the JPEG's pixels fit, but not its decoder's coefficients
+    result = subprocess.run([sys.executable, "-c", program, tmp_path / name, room], capture_output=True, text=True)
+    assert f"{name}: memory ran out" in result.stderr.splitlines()[-1]

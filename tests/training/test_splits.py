@@ -6,9 +6,10 @@ import shutil
 
 import numpy as np
 import pytest
+import tifffile
 
 import trainer
-from data_shards import open_images
+from data_shards import Conversion, open_images
 from tests.support import flags, run
 from trainer.cli import main
 from trainer.config import Data
@@ -142,3 +143,40 @@ def test_concepts_of_other_names_are_reported_by_train_and_evaluate(task, tmp_pa
     ):
         assert main(command) == 0
         assert re.search(r"'loops' of .* match none of the model's \('loop'\)", capsys.readouterr().err)
+
+
+def test_test_images_that_trained_the_model_are_left_out_and_counted(task, tmp_path):
+    shutil.copytree(task / "target", tmp_path / "test")
+    for number, file in enumerate(sorted((task / "source" / "one").iterdir())[:5]):
+        shutil.copy(file, tmp_path / "test" / "one" / f"renamed{number}.png")
+    for name in ("one", "two"):
+        (tmp_path / "few" / name).mkdir(parents=True)
+        shutil.copy(min((task / "target" / name).iterdir()), tmp_path / "few" / name)
+    splits = splits_of(task, test=str(tmp_path / "test"), labelled=str(tmp_path / "few"))
+    assert (len(splits.test), splits.protocol["test_images_left_out"]) == (62, 7)
+    assert not ids(splits.test) & (ids(splits.source) | ids(splits.labelled))
+    assert "training_accuracy" not in splits.protocol
+    splits = splits_of(task, test=str(task / "source"))
+    assert splits.protocol["training_accuracy"] and len(splits.test) == len(splits.source)
+
+
+def test_a_runs_sets_share_one_scale_which_the_test_set_does_not_move(tmp_path):
+    levels = {"source": (3000, 6000), "target": (4000, 12000), "test": (6000, 40000), "later": (2500, 5000)}
+    for setting, pair in levels.items():
+        for name, level in zip("ab", pair, strict=True):
+            (tmp_path / setting / name).mkdir(parents=True)
+            bands = np.full((5, 8, len(setting) + 8), 7, "u2")
+            bands[1] = level
+            tifffile.imwrite(tmp_path / setting / name / "x.tif", bands, photometric="minisblack", description=setting)
+
+    def tones(images):
+        return sorted(images.image(i).getpixel((0, 0))[0] for i in range(2))
+
+    splits = splits_of(tmp_path, test=str(tmp_path / "test"), bands="2")
+    assert splits.conversion == Conversion((2,), (0, 16383))
+    assert [tones(images) for images in (splits.source, splits.target, splits.test)] == [[47, 93], [62, 187], [93, 255]]
+    data = Data(source=str(tmp_path / "source"), target=str(tmp_path / "later"))
+    later = open_splits(data, needs_concept_labels=False, conversion=splits.conversion)
+    assert later.conversion == splits.conversion and tones(later.target) == [39, 78]
+    assert later.source.fingerprint == splits.source.fingerprint
+    assert tones(splits_of(tmp_path, bands=[2], levels="0,6000").source) == [128, 255]

@@ -1,8 +1,8 @@
 """Which images a run uses, and how their labels and pixels are read."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
-from pydantic import Field, NonNegativeInt
+from pydantic import Field, NonNegativeInt, PositiveInt, field_validator
 
 from trainer.config.section import Section
 
@@ -34,6 +34,10 @@ class Data(Section):
     """Cells that mean absent, such as -1."""
     unknown_values: str | list[str] | None = None
     """Cells that mean unknown, beside empty ones and NA."""
+    bands: Annotated[list[PositiveInt], Field(min_length=1, max_length=3)] | None = None
+    """The bands or pages of TIFF and DICOM images to show, from 1: one for grey, or three such as 4,3,2."""
+    levels: Annotated[list[float], Field(min_length=2, max_length=2)] | None = None
+    """The values of 16-bit and float images that become black and white. They are measured if not given."""
     extra_classes: list[str] = Field(default_factory=list)
     """Classes that other domains have and the source lacks, such as DomainNet's painting lacks t-shirt."""
     image_size: Annotated[int, Field(ge=8, le=2048)] | Literal["auto"] = "auto"
@@ -46,8 +50,8 @@ class Data(Section):
     """Labelled target images, such as a published list or the files of `suggest`, used in place of a draw."""
     validation: str | None = None
     """A published list of target validation images, used in place of a draw."""
-    drop_overlap: bool = False
-    """Leave test images that published lists also label or validate on out of the score. Drawn ones always are."""
+    drop_overlap: bool = True
+    """False scores test images that `data.labelled` or `data.validation` also hold, as some published results do."""
     development: NonNegativeInt = 0
     """Hold this many target images out of training and score them in place of `data.test`; for tuning."""
     source_validation: Annotated[float, Field(ge=0, lt=1)] = 0.0
@@ -64,3 +68,8 @@ class Data(Section):
     """Seed of the few-shot, validation and development draws."""
     skip_broken: bool = False
     """Go on without missing or unreadable images."""
+
+    @field_validator("bands", "levels", mode="before")
+    @classmethod
+    def _between_commas(cls, value: Any) -> Any:
+        return str(value).split(",") if isinstance(value, str | int) else value
