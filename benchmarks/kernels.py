@@ -17,11 +17,11 @@ REPOSITORY = Path(__file__).resolve().parents[1]
 
 
 def measure(case: Case, device: torch.device, min_seconds: float) -> list[dict[str, Any]]:
-    works = {provider: work for provider, work in case.works.items() if _runs_here(provider, work)}
+    works = dict(case.works)
     peaks = {provider: timing.peak_megabytes(work, device) for provider, work in works.items() if provider != FLOOR}
     launches = {name: len(device_launches(work)) for name, work in works.items() if device.type == "cuda"}
     if device.type == "cuda" and case.can_be_captured:
-        works |= {f"{name}, CUDA graph": _captured(works[name]) for name in (OURS, "dense torch") if name in works}
+        works |= {f"{name}, CUDA graph": _captured(works[name]) for name in (OURS, "torch.compile") if name in works}
     times = timing.compare(works, device, min_seconds, warm_up=False)
     rows = []
     for provider, (p20, median, p80, samples) in times.items():
@@ -82,21 +82,30 @@ def main() -> None:
     device = torch.device(options.device)
     torch.set_num_threads(options.threads)
     torch.manual_seed(0)
-    print(f"{timing.hardware(device)}; {concept_kernels.backend(device)} kernels")
+    torch._dynamo.config.recompile_limit = 32  # one function is compiled for every case
+    with timing.shared_machine():
+        print(f"{timing.hardware(device)}; {concept_kernels.backend(device)} kernels")
     if lightly_loss() is None:
         print("lightly is not installed, so its rows are left out")
 
     table = (options.out or REPOSITORY / "benchmarks" / "results") / f"kernels_{device.type}.csv"
     plot = (options.out or REPOSITORY / "docs" / "images") / f"kernels_{device.type}.png"
     rows: list[dict[str, Any]] = []
-    for make_case in (tiny_cases if options.rehearse else cases)(device):
-        measured = measure(make_case(), device, options.seconds)
+    with timing.shared_machine():
+        ready = [make_case() for make_case in (tiny_cases if options.rehearse else cases)(device)]
+        for case in ready:
+            case.works = {provider: work for provider, work in case.works.items() if _runs_here(provider, work)}
+            torch.cuda.empty_cache()
+    for case in ready:
+        with timing.idle_machine():
+            measured = measure(case, device, options.seconds)
+            torch.cuda.empty_cache()
         print(f"\n{measured[0]['case']}, {measured[0]['dtype']}")
         for row in measured:
             peak = "" if row["peak_mb"] is None else f"{row['peak_mb']:9.1f} MB"
             print(f"  {row['provider']:30}{row['median_ms']:11.3f} ms{row['times_ours']:8.2f}x{peak}", flush=True)
         rows += measured
-        timing.write_csv(table, rows)
+    timing.write_csv(table, rows)
     draw(rows, plot)
     print(f"\nWrote {table} and {plot}")
 

@@ -18,6 +18,7 @@ from data_shards.loaders.view_plan import plan_view
 from data_shards.randomness import Draws
 
 OURS, FALLBACK, FLOOR = "concept_kernels", "concept_kernels, plain path", "floor"
+_GPU_SHAPES = [(2, 24, 126), (3, 128, 256), (512, 128), (2048, 128), (16384, 128), (8192, 256), (8192, 512)]
 
 
 @dataclass
@@ -138,14 +139,12 @@ def tiny_cases(device: torch.device) -> list[Callable[[], Case]]:
 
 
 def cases(device: torch.device) -> list[Callable[[], Case]]:
-    """Each case is made only when its turn comes, so that their inputs are not all held at once."""
     if device.type == "cuda":
         return [
-            partial(nt_xent_case, (2, 24, 126), torch.bfloat16, device, compiled=False),
-            partial(nt_xent_case, (3, 128, 256), torch.bfloat16, device, compiled=False),
-            partial(nt_xent_case, (512, 128), torch.bfloat16, device, compiled=False),
+            *(partial(nt_xent_case, shape, torch.bfloat16, device) for shape in _GPU_SHAPES),
+            partial(nt_xent_case, (4096, 128), torch.float32, device),
             partial(view_case, 32, 224, torch.bfloat16, device),
-            partial(nt_xent_case, (16384, 128), torch.bfloat16, device),
+            partial(view_case, 256, 224, torch.bfloat16, device),
             partial(mixing_case, (4096, 112, 64), torch.bfloat16, device),
         ]
     return [

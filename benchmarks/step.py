@@ -54,7 +54,7 @@ def floor(case: Case, config: Config, precision: str, device: torch.device) -> W
     nets: Any = torch.nn.ModuleList(timm.create_model(case.backbone, num_classes=0) for _ in case.trained)
     nets.to(device, memory_format=torch.channels_last)
     passes = [torch.compile(net, dynamic=False) if config.compile else net for net in nets]
-    return backbone_passes(case, config, precision, device, passes, passes[0])
+    return backbone_passes(case, config, precision, device, passes, passes[0], case.taught * config.batch_size)
 
 
 def backbone_passes(
@@ -64,17 +64,16 @@ def backbone_passes(
     device: torch.device,
     nets: Sequence[Any],
     teacher: Any,
+    taught: int,
     image_type: torch.dtype = torch.float32,
 ) -> Work:
     """The step's backbone passes and a fused optimiser, on images that are already in place."""
     size, dtype = int(config.data.image_size), AUTOCAST_TYPES[precision]
 
-    def images(batches: int) -> torch.Tensor:
-        return torch.rand(batches * config.batch_size, size, size, 3, dtype=image_type, device=device).permute(
-            0, 3, 1, 2
-        )
+    def images(count: int) -> torch.Tensor:
+        return torch.rand(count, size, size, 3, dtype=image_type, device=device).permute(0, 3, 1, 2)
 
-    inputs, weak = [images(batches) for batches in case.trained], images(case.taught)
+    inputs, weak = [images(batches * config.batch_size) for batches in case.trained], images(taught)
     parameters = [parameter for net in nets for parameter in net.parameters()]
     optimizer: torch.optim.Optimizer = torch.optim.Adam(parameters, 1e-5, fused=True, capturable=device.type == "cuda")
     if config.optim.name == "sgd":
@@ -82,7 +81,7 @@ def backbone_passes(
 
     def step() -> None:
         with torch.autocast(device.type, dtype, enabled=dtype is not None):
-            if case.taught:
+            if taught:
                 with torch.no_grad():
                     teacher(weak)
             losses = [net(pixels).float().square().mean() for net, pixels in zip(nets, inputs, strict=True)]

@@ -1,12 +1,19 @@
 """Timing, peak memory and CSV output, shared by the benchmarks."""
 
+import contextlib
 import csv
 import ctypes
+import fcntl
 import gc
+import multiprocessing
+import os
 import platform
 import re
+import tempfile
 import time
-from collections.abc import Callable, Mapping, Sequence
+import traceback
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import ProcessPoolExecutor, as_completed
 from pathlib import Path
 from typing import NamedTuple
 
@@ -25,6 +32,42 @@ class Timing(NamedTuple):
     median: float
     p80: float
     samples: int
+
+
+@contextlib.contextmanager
+def _holding_the_machine(how: int) -> Iterator[None]:
+    with Path(tempfile.gettempdir(), f"conceptshift-benchmarks-{os.getuid()}.lock").open("w") as file:
+        fcntl.flock(file, how)
+        try:
+            yield
+        finally:
+            fcntl.flock(file, fcntl.LOCK_UN)  # workers that were forked meanwhile still have the file open
+
+
+def shared_machine() -> contextlib.AbstractContextManager[None]:
+    """For work that is not timed, such as compiling. Other benchmarks may do theirs meanwhile."""
+    return _holding_the_machine(fcntl.LOCK_SH)
+
+
+def idle_machine() -> contextlib.AbstractContextManager[None]:
+    """Waits until no other benchmark is at work, and keeps them all waiting."""
+    return _holding_the_machine(fcntl.LOCK_EX)
+
+
+def rows_from_processes(jobs: Sequence[Callable[[], list[dict]]], file: Path, is_whole: bool) -> None:
+    """Runs each job in a process of its own. Until all cases are in, their rows go into a file beside `file`."""
+    partial, rows = file.with_suffix(".partial.csv"), {}
+    with ProcessPoolExecutor(len(jobs), multiprocessing.get_context("spawn"), max_tasks_per_child=1) as pool:
+        futures = [pool.submit(job) for job in jobs]
+        for future in as_completed(futures):
+            if error := future.exception():
+                traceback.print_exception(error)
+            else:
+                rows[future] = future.result()
+                write_csv(partial, [row for one in futures for row in rows.get(one, [])])
+    if len(rows) < len(jobs):
+        raise SystemExit(f"{len(jobs) - len(rows)} of {len(jobs)} cases failed.")
+    print((partial.replace(file) if is_whole else partial).read_text())
 
 
 def seconds(work: Work, device: torch.device = CPU, calls: int = 1) -> float:

@@ -28,8 +28,10 @@ _PARENT_POLL_SECONDS = 0.2
 
 
 def usable_cores() -> int:
-    """The cores that this process may run on."""
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    """The cores that this process may run on, within its container's quota."""
+    from joblib import cpu_count  # only now, so that --help need not wait for it
+
+    return cpu_count()
 
 
 def has_joined_ranks() -> bool:

@@ -16,9 +16,10 @@ from data_shards.image_set import ImageSet
 from data_shards.loaders import memory
 from data_shards.loaders.batch import Batch, Stream
 from data_shards.loaders.crop import crop, pixels_of
+from data_shards.loaders.reduced import least_size as least_size
 from data_shards.loaders.render import render
 from data_shards.loaders.schedule import BatchPlan, Schedule
-from data_shards.loaders.transfer import all_to_device, on_own_stream
+from data_shards.loaders.transfer import all_to_device, made_ahead
 from data_shards.loaders.view_plan import plan_view
 from data_shards.loaders.workers import prepare_workers
 from data_shards.randomness import Draws
@@ -51,6 +52,8 @@ def _choose(requested: str, sets: Iterable[ImageSet], image_size: int, device: t
     are_small = all(images.sizes.max() <= memory.SMALL_SIDE for images in sets)
     if needed <= MEMORY_BUDGET and (kind == "cpu" or are_small):
         choice, reason = "memory", f"the decoded images take {needed / 2**20:,.0f} MiB"
+    elif kind == "cuda" and _are_large(sets, image_size):
+        choice, reason = "workers", "they decode large photos at a reduced scale"
     elif kind == "cuda" and _has_dali():
         choice, reason = "dali", "it decodes on the GPU"
     elif kind == "cuda":
@@ -91,7 +94,7 @@ def train_batches(
 
 def eval_batches(
     images: ImageSet,
-    view: View | None,
+    view: View | Mapping[str, View] | None,
     batch_size: int,
     *,
     loader: str = "workers",
@@ -100,12 +103,13 @@ def eval_batches(
     device: Device,
     workers: int | None = None,
 ) -> Generator[Batch, None, None]:
-    """One pass with the view named "eval", in batches of at most `batch_size` a rank. Without a view, none is decoded.
+    """One pass with the view named "eval", or these by name, in batches of at most `batch_size` a rank.
 
     All ranks get batches of the same number and sizes. Each sample is valid on exactly one of them.
+    Without a view, nothing is decoded.
     """
     _check_available(loader)
-    stream = Stream(images, batch_size * world_size, {} if view is None else {"eval": view})
+    stream = Stream(images, batch_size * world_size, {"eval": view} if isinstance(view, View) else view or {})
     if not len(images):
         return
     schedule = Schedule({"eval": stream}, rank, world_size, length=-(-len(images) // stream.batch_size))
@@ -115,13 +119,22 @@ def eval_batches(
 
 
 def eval_pixels(images: Sequence[Image.Image], view: View) -> Tensor:
-    """The view of loose images, as `eval_batches` would give it: float32 [B, 3, S, S] on the CPU."""
+    """The view of loose images, as `eval_batches` would give it: float32 [B, 3, S, S] on the CPU.
+
+    Open them with `least_size([view])`, as the loaders do.
+    """
     sizes = np.array([image.size for image in images], np.int32).reshape(-1, 2)
     plan = plan_view(view, sizes, Draws((0, "eval", "view", "eval"), np.arange(len(images))))
     crops = torch.empty((len(images), view.size, view.size, 3), dtype=torch.uint8)
     for i, image in enumerate(images):
         crops[i] = crop(pixels_of(image.convert("RGB"))[None], plan.boxes[i], view.size)[0]
     return render(crops, plan, torch.device("cpu"))
+
+
+def _are_large(sets: list[ImageSet], image_size: int) -> bool:
+    """Whether the usual image would be decoded at a quarter of its size or less, which DALI cannot do."""
+    sides = np.concatenate([images.sizes.min(axis=1) for images in sets])
+    return bool(np.median(sides) >= 4 * least_size([View(image_size)])[0])
 
 
 def _has_dali() -> bool:
@@ -146,7 +159,7 @@ def _batches(
             {name: _batch(schedule.streams[name].images, plan, views, device) for name, (plan, views) in step.items()}
             for step in drawn
         )
-        yield from on_own_stream(steps, device) if device.type == "cuda" else steps
+        yield from made_ahead(steps, device) if device.type == "cuda" else steps
 
 
 def _batch(images: ImageSet, plan: BatchPlan, views: dict[str, Tensor], device: torch.device) -> Batch:

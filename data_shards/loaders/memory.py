@@ -9,11 +9,14 @@ from torch import Tensor
 
 from data_shards.image_set import ImageSet
 from data_shards.loaders.crop import crop, crop_small, pixels_of
+from data_shards.loaders.reduced import crop_reduced, least_size
 from data_shards.loaders.render import render, to_device
 from data_shards.loaders.schedule import BatchPlan, Schedule
 from data_shards.loaders.view_plan import ViewPlan
+from data_shards.view import View
 
 SMALL_SIDE = 64
+Size = tuple[int, int]
 
 
 def bytes_needed(images: ImageSet, image_size: int) -> int:
@@ -31,8 +34,13 @@ def load_views(
             if not plan.views:
                 step[name] = plan, {}
                 continue
-            images = schedule.streams[name].images
-            kept = _KEPT.get(images) or _KEPT.setdefault(images, _KeptPixels(images))
+            images, least = schedule.streams[name].images, least_size(schedule.streams[name].views.values())
+            by_scale = _KEPT.setdefault(images, {})
+            if least not in by_scale:
+                is_reduced = (images.sizes.min(axis=1) >= 2 * least[0]).any()
+                scale = least if is_reduced else None
+                by_scale[least] = by_scale.get(scale) or by_scale.setdefault(scale, _KeptPixels(images, scale))
+            kept = by_scale[least]
             crops = {key: kept.crops(images, plan.rows, view, device) for key, view in plan.views.items()}
             step[name] = plan, {key: render(crops[key], view, device, dtype=dtype) for key, view in plan.views.items()}
         yield step
@@ -56,8 +64,8 @@ class _Stack:
 class _KeptPixels:
     """The decoded pixels of one set. It holds no reference to the set, so it goes when the set does."""
 
-    def __init__(self, images: ImageSet) -> None:
-        sizes = images.sizes
+    def __init__(self, images: ImageSet, least: Size | None) -> None:
+        self.least, sizes = least, images.sizes
         are_small_and_alike = sizes.max() <= SMALL_SIDE and (sizes == sizes[0]).all()
         self.small = _Stack(len(images), *sizes[0]) if are_small_and_alike else None
         self.large: dict[int, Tensor] = {}
@@ -69,11 +77,9 @@ class _KeptPixels:
             key = (view.size, view.crop_fraction, view.squash)
             if key not in self.fixed_crops:
                 self.fixed_crops[key] = _Stack(len(images), view.size, view.size)
-            return self.fixed_crops[key].take(
-                rows, lambda new: self._crop(images, rows[new], plan.boxes[new], view.size)
-            )
+            return self.fixed_crops[key].take(rows, lambda new: self._crop(images, rows[new], plan.boxes[new], view))
         if self.small is None:
-            return self._crop(images, rows, plan.boxes, view.size, keep=True)
+            return self._crop(images, rows, plan.boxes, view, keep=True)
         with torch.autocast(device.type, enabled=False):
             return crop_small(to_device(self._small(images, rows), device), to_device(plan.boxes, device), view.size)
 
@@ -87,16 +93,16 @@ class _KeptPixels:
 
         return self.small.take(rows, decode)
 
-    def _crop(self, images: ImageSet, rows: np.ndarray, boxes: np.ndarray, size: int, keep: bool = False) -> Tensor:
+    def _crop(self, images: ImageSet, rows: np.ndarray, boxes: np.ndarray, view: View, keep: bool = False) -> Tensor:
         if self.small is not None:  # a fixed crop of images of one size is one box
-            return crop(self._small(images, rows), boxes[0], size)
-        crops = torch.empty((len(rows), size, size, 3), dtype=torch.uint8)
+            return crop(self._small(images, rows), boxes[0], view.size)
+        crops = torch.empty((len(rows), view.size, view.size, 3), dtype=torch.uint8)
         for i, row in enumerate(rows.tolist()):
-            pixels = self.large[row] if row in self.large else pixels_of(images.image(row))
+            pixels = self.large[row] if row in self.large else pixels_of(images.image(row, least_size=self.least))
             if keep:
                 self.large[row] = pixels
-            crops[i] = crop(pixels[None], boxes[i], size)[0]
+            crops[i] = crop_reduced(pixels, images.sizes[row], boxes[i], view)
         return crops
 
 
-_KEPT: WeakKeyDictionary[ImageSet, _KeptPixels] = WeakKeyDictionary()
+_KEPT: WeakKeyDictionary[ImageSet, dict[Size | None, _KeptPixels]] = WeakKeyDictionary()

@@ -1,7 +1,9 @@
 """Gets batches onto a GPU in few copies, beside the step that it is still running."""
 
+import itertools
 from collections import deque
 from collections.abc import Generator, Iterator, Sequence
+from contextlib import closing
 
 import numpy as np
 import torch
@@ -9,6 +11,7 @@ from torch import Tensor
 
 from data_shards.loaders.batch import Batch
 from data_shards.loaders.render import to_device
+from data_shards.processes import map_in_threads
 
 _STEPS_AHEAD = 2
 _ALIGNMENT = 16
@@ -30,22 +33,36 @@ def all_to_device(arrays: Sequence[np.ndarray], device: torch.device) -> list[Te
     ]
 
 
-def on_own_stream(steps: Iterator[dict[str, Batch]], device: torch.device) -> Generator[dict[str, Batch], None, None]:
-    """Makes each step's batches on a second CUDA stream, which the caller's then waits for."""
+def pinned(crops: Tensor) -> Tensor:
+    """A copy that a GPU can fetch by itself. NumPy makes it, since torch's threads would take cores from decoding."""
+    copy = torch.empty(crops.shape, dtype=crops.dtype, pin_memory=True)
+    np.copyto(copy.numpy(), crops.numpy())
+    return copy
+
+
+def made_ahead(steps: Iterator[dict[str, Batch]], device: torch.device) -> Generator[dict[str, Batch], None, None]:
+    """Makes each step's batches on a second thread and a second CUDA stream, which the caller's then waits for."""
     own = torch.cuda.Stream(device, priority=-1)
+
+    def make(_: int) -> tuple[dict[str, Batch] | None, torch.cuda.Event]:
+        with torch.cuda.device(own.device), torch.cuda.stream(own):
+            return next(steps, None), own.record_event()
+
     under_way: deque[torch.cuda.Event] = deque()
-    while True:
-        # A host that only replays graphs would otherwise run ahead until its batches filled the device.
-        if len(under_way) == _STEPS_AHEAD:
-            under_way.popleft().synchronize()
-        with torch.cuda.stream(own):
-            step = next(steps, None)
-        if step is None:
-            return
-        callers = torch.cuda.current_stream(device)
-        callers.wait_stream(own)
-        for batch in step.values():
-            for tensor in (*batch.views.values(), batch.index):  # the small tensors share the index's memory
-                tensor.record_stream(callers)
-        yield step
-        under_way.append(callers.record_event())
+    try:
+        with closing(map_in_threads(make, itertools.count(), 1)) as made:
+            for step, ready in made:
+                if step is None:
+                    return
+                callers = torch.cuda.current_stream(device)
+                callers.wait_event(ready)
+                for batch in step.values():
+                    for tensor in (*batch.views.values(), batch.index):  # the small tensors share the index's memory
+                        tensor.record_stream(callers)
+                yield step
+                # A host that only replays graphs would otherwise run ahead until its batches filled the device.
+                under_way.append(callers.record_event(torch.cuda.Event(blocking=True)))
+                if len(under_way) == _STEPS_AHEAD:
+                    under_way.popleft().synchronize()
+    finally:
+        own.record_event().synchronize()  # the loader is about to free what that stream reads

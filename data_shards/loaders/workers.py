@@ -12,9 +12,11 @@ import torch
 from torch import Tensor
 
 from data_shards.fork_server import ForkServer
-from data_shards.loaders.crop import crop, pixels_of
+from data_shards.loaders.crop import pixels_of
+from data_shards.loaders.reduced import crop_reduced, least_size
 from data_shards.loaders.render import render
 from data_shards.loaders.schedule import BatchPlan, Schedule
+from data_shards.loaders.transfer import pinned
 from data_shards.processes import TASKS_AHEAD, has_joined_ranks, map_in_order, map_in_threads, usable_cores
 
 _MOST_WORKERS = 14
@@ -68,6 +70,8 @@ def load_views(
             step = {}
             for name, plan in plans.items():
                 crops = {key: slots.crops[name, key][slot, : len(plan.rows)] for key in plan.views}
+                if device.type == "cuda":
+                    crops = {key: pinned(own) for key, own in crops.items()}
                 views = {key: render(crops[key], view, device, dtype=dtype) for key, view in plan.views.items()}
                 step[name] = plan, views
             yield step
@@ -92,10 +96,14 @@ class _Slots:
     def fill(self, number: int) -> Filled:
         plans, slot = self._schedule.plans(number), number % self._count
         for name, plan in plans.items():
+            if not plan.views:
+                continue
+            stream = self._schedule.streams[name]
+            least = least_size(stream.views.values())
             for i, row in enumerate(plan.rows.tolist()):
-                pixels = pixels_of(self._schedule.streams[name].images.image(row))[None]
+                pixels, size = pixels_of(stream.images.image(row, least_size=least)), stream.images.sizes[row]
                 for key, view in plan.views.items():
-                    self.crops[name, key][slot, i] = crop(pixels, view.boxes[i], view.view.size)[0]
+                    self.crops[name, key][slot, i] = crop_reduced(pixels, size, view.boxes[i], view.view)
         return slot, plans
 
 

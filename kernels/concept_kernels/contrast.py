@@ -14,6 +14,7 @@ from concept_kernels import ranks, reference
 from concept_kernels.arguments import check_nt_xent
 from concept_kernels.backends import kernels_for
 from concept_kernels.registration import needs_reference, register_differentiable
+from concept_kernels.tiling import is_small
 
 
 def nt_xent(
@@ -68,6 +69,9 @@ def _forward_on_ranks(
     first, count = sum(counts[: group.rank()]), a.shape[1]
     all_a, all_b = ranks.gather(torch.cat([a, b]), counts, group).chunk(2)
     kernels = kernels_for(all_a)
+    if is_small(*all_a.shape):  # each rank takes the whole batch, which spares them a second message
+        loss, gradient = kernels.nt_xent(all_a, all_b, temperature, 0, sum(counts), None, with_gradient)
+        return loss, gradient[:, :, first : first + count].mul(group.size()).contiguous() if with_gradient else gradient
     own_lse = kernels.negative_lse(all_a, all_b, temperature, first, count)
     lse = ranks.gather(own_lse, [2 * pairs for pairs in counts], group)
     loss, gradient = kernels.nt_xent(all_a, all_b, temperature, first, count, lse, with_gradient)

@@ -68,6 +68,8 @@ def gather(part: Tensor, lengths: list[int], group: "dist.ProcessGroup") -> Tens
     if part.shape[1] < max(lengths):
         padding = part.new_zeros(len(part), max(lengths) - part.shape[1], *part.shape[2:])
         part = torch.cat([part, padding], dim=1)
-    parts = part.new_empty(len(lengths), *part.shape).unbind()
+    parts = part.new_empty(len(lengths), *part.shape)
     dist.all_gather(list(parts), part.contiguous(), group=group)
+    if min(lengths) == max(lengths):
+        return parts.transpose(0, 1).flatten(1, 2)
     return torch.cat([padded[:, :length] for padded, length in zip(parts, lengths, strict=True)], dim=1)

@@ -17,6 +17,16 @@ from concept_kernels.reference import sum_dtype, without_autocast
 CPU_TILE_ELEMENTS = 1024**2
 ACCELERATOR_TILE_ELEMENTS = 4096**2
 MIN_TILE_SIDE = 64
+WIDEST_FUSED = 256
+SMALL_PAIRS = 512
+# Past these sums over all groups, tensor cores or the vendor's matrix products make up for their launches.
+SMALL_COSINES, SMALL_PRODUCTS = 2**24, 2**30
+
+
+def is_small(groups: int, pairs: int, width: int) -> bool:
+    """Whether a batch costs less than the calls that would cut it into tiles, or share it among ranks."""
+    cosines = groups * (2 * pairs) ** 2
+    return pairs <= SMALL_PAIRS and cosines <= SMALL_COSINES and cosines * width <= SMALL_PRODUCTS
 
 
 class Tile(NamedTuple):
@@ -61,7 +71,7 @@ class TiledNTXent:
     def negative_lse(self, a: Tensor, b: Tensor, temperature: float, first: int, count: int) -> Tensor:
         own = slice(2 * first, 2 * (first + count))
         with without_autocast(a.device):
-            return self._fold_tiles(self.normalise(a, b), own, 1 / temperature)[:, own].contiguous()
+            return self._fold_tiles(self.normalise(a, b), own, 1 / temperature)
 
     def nt_xent(
         self, a: Tensor, b: Tensor, temperature: float, first: int, count: int, lse: Tensor | None, with_gradient: bool
@@ -83,11 +93,12 @@ class TiledNTXent:
         return tiles(unit.shape[1], own, self.tile_side or side)
 
     def _fold_tiles(self, unit: Tensor, own: slice, scale: float) -> Tensor:
+        """Each own row's log-sum-exp over its negatives."""
         lse = unit.new_full(unit.shape[:2], -math.inf, dtype=sum_dtype(unit))
         for rows, columns, mirrored in self._tiles(unit, own):
             cosines = product(unit[:, rows], unit[:, columns].mT)
             self.fold_tile(cosines, lse, rows.start, columns.start, mirrored, scale)
-        return lse
+        return lse[:, own].contiguous()
 
     def _push_tiles(self, unit: Tensor, totals: Tensor, own: slice, scale: float) -> Tensor:
         """For each own row, the sum of its negatives, weighted by their softmax shares in both directions."""
@@ -104,3 +115,25 @@ class TiledNTXent:
             if mirrored:
                 pushes_of(columns).add_(product(weights.mT, row_units))
         return pushes
+
+
+@dataclass(frozen=True, kw_only=True)
+class FusedNTXent(TiledNTXent):
+    """Narrow rows of 16 bits need no tiles: one kernel makes each sweep, with its products on tensor cores."""
+
+    fused_lse: Callable[..., Tensor]
+    fused_pushes: Callable[..., Tensor]
+
+    def _fold_tiles(self, unit: Tensor, own: slice, scale: float) -> Tensor:
+        if not _fuses(unit, own):
+            return super()._fold_tiles(unit, own, scale)
+        return self.fused_lse(unit, own.start, own.stop - own.start, scale)[0]
+
+    def _push_tiles(self, unit: Tensor, totals: Tensor, own: slice, scale: float) -> Tensor:
+        if not _fuses(unit, own):
+            return super()._push_tiles(unit, totals, own, scale)
+        return self.fused_pushes(unit, totals, own.start, own.stop - own.start, scale)[0]
+
+
+def _fuses(unit: Tensor, own: slice) -> bool:
+    return unit.dtype == torch.float16 and unit.shape[2] <= WIDEST_FUSED and own.stop > own.start

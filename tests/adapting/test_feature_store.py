@@ -1,13 +1,18 @@
+import os
 import shutil
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
 import torch
+import torch.distributed as dist
+from safetensors import SafetensorError
 
 import trainer
-from data_shards import View, eval_pixels, open_images
+from data_shards import ImageSet, View, eval_pixels, open_images
 from tests.support import NO_NAMES, assert_same_state, run, spec
 from trainer.errors import InputError
+from trainer.features import computing, store
 from trainer.features import table as table_module
 from trainer.features.store import FeatureStore
 from trainer.features.table import FeaturePass, FeatureTable
@@ -19,7 +24,7 @@ VIEW = View(16)
 @pytest.fixture(autouse=True)
 def empty_store(tmp_path, monkeypatch):
     monkeypatch.setenv("CONCEPTSHIFT_DATA_CACHE", str(tmp_path / "cache"))
-    monkeypatch.setattr(table_module, "_BATCHES_IN_A_CHUNK", 2)
+    monkeypatch.setattr(computing, "_BATCHES_IN_A_CHUNK", 2)
 
 
 @pytest.fixture
@@ -65,7 +70,7 @@ def test_float32_is_not_served_from_half_precision(images):
     assert table(backbone(), images, precision="auto").computed == 0
     exact = table(backbone(), images)
     assert exact.computed == len(images)
-    assert torch.equal(table(backbone(), images, precision="auto").values, exact.values)
+    assert torch.equal(table(backbone(), images, precision="auto").of(images), exact.of(images))
 
 
 def test_an_interrupted_pass_goes_on_from_its_last_chunk(images):
@@ -74,9 +79,9 @@ def test_an_interrupted_pass_goes_on_from_its_last_chunk(images):
     with pytest.raises(ZeroDivisionError):
         table(broken, images)
     resumed, folder = table(backbone(), images), FeatureStore(backbone(), VIEW).folder
-    assert resumed.computed == len(images) - 4 * table_module.BATCH["cpu"]
+    assert resumed.computed == len(images) - 4 * computing.BATCH["cpu"]
     shutil.rmtree(folder)
-    assert torch.equal(table(backbone(), images).values, resumed.values)
+    assert torch.equal(table(backbone(), images).of(images), resumed.of(images))
 
 
 @pytest.mark.parametrize("damage", [lambda b: b[:-9], lambda b: b"", lambda b: b[:-1] + bytes([b[-1] ^ 1])])
@@ -86,7 +91,53 @@ def test_a_damaged_chunk_is_named_and_computed_again(images, damage, caplog):
     file.write_bytes(damage(file.read_bytes()))
     mended = table(backbone(), images)
     assert mended.computed == 16 and file.name in caplog.text
-    np.testing.assert_allclose(mended.values, whole.values, atol=1e-6)
+    np.testing.assert_allclose(mended.of(images), whole.of(images), atol=1e-6)
+
+
+@pytest.mark.parametrize("error", [MemoryError, OSError, SafetensorError])
+def test_a_failure_to_read_costs_no_chunk(images, monkeypatch, error):
+    table(backbone(), images)
+    with monkeypatch.context() as patch, pytest.raises(error):
+        patch.setattr(store, "safe_open", Mock(side_effect=error("the machine's fault")))
+        table(backbone(), images)
+    assert table(backbone(), images).computed == 0
+
+
+def test_a_table_on_the_disk_gives_the_rows_of_one_in_memory(images, monkeypatch):
+    some = images.subset([40, 2, 2, 17, 0])
+    held = table(backbone(), images)
+    monkeypatch.setattr(table_module, "LARGEST_HELD", 0)
+    on_disk = table(backbone(), images)
+    assert torch.equal(on_disk.of(some), held.of(some))
+    assert torch.equal(torch.cat([batch.views["eval"] for batch in on_disk.batches(some, 2)]), held.of(some))
+
+
+def test_two_backbones_share_one_decoding(images, monkeypatch):
+    decoded, decode, other = [], ImageSet.image, (backbone(seed=1), View(20))
+    monkeypatch.setattr(ImageSet, "image", lambda *given, **named: decoded.append(1) or decode(*given, **named))
+    FeatureTable(backbone(), VIEW, [images], FeaturePass(torch.device("cpu"), "fp32", workers=0, companion=other))
+    second = table(other[0], images, view=other[1])
+    assert (len(decoded), second.computed) == (len(images), 0)
+    expected = other[0].eval()(eval_pixels([images.image(row) for row in range(len(images))], other[1]))
+    torch.testing.assert_close(second.of(images), expected)
+
+
+def table_on_a_rank(rank, folder, images):
+    os.environ |= {"CONCEPTSHIFT_DATA_CACHE": str(folder / f"disk {rank}"), "LOCAL_RANK": "0"}
+    dist.init_process_group("gloo", f"file://{folder}/meeting", rank=rank, world_size=2)
+    if rank == 0:
+        table(backbone(), images.subset(range(9)))
+    shared = FeatureTable(backbone(), VIEW, [images], FeaturePass(torch.device("cpu"), "fp32", across_ranks=True))
+    assert shared.computed == len(images) - 9
+    torch.save(shared.of(images), folder / f"{rank}.pt")
+    dist.destroy_process_group()
+
+
+def test_ranks_without_a_common_disk_all_get_every_row(images, tmp_path):
+    torch.multiprocessing.spawn(table_on_a_rank, (tmp_path, images), nprocs=2)
+    first, second = (torch.load(tmp_path / f"{rank}.pt") for rank in range(2))
+    assert torch.equal(first, second)
+    torch.testing.assert_close(first, table(backbone(), images).of(images))
 
 
 @pytest.mark.parametrize("method", ["concept_uda", "srdc", "utep"])

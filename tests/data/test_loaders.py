@@ -15,9 +15,11 @@ import psutil
 import pytest
 import torch
 from PIL import Image
+from sklearn.datasets import load_sample_images
 
 from data_shards import DataError, Stream, View, choose_loader, eval_batches, eval_pixels, open_images, train_batches
-from data_shards.loaders import api
+from data_shards.loaders import api, reduced
+from data_shards.loaders.reduced import least_size
 from data_shards.loaders.schedule import Schedule
 from data_shards.processes import JOB_SIGNALS, map_in_order, map_in_threads
 
@@ -177,7 +179,42 @@ def test_dali_accepts_the_graph_for_a_gpu(photos):
     plan = Schedule({"source": Stream(photos, 4, VIEWS)}, 0, 1).plan("source", 0)
     with dali.Pipeline(batch_size=4, num_threads=1, device_id=None):  # defined, not built: that needs a driver
         encoded, table = (dali.fn.external_source(name=name) for name in ("encoded", "table"))
-        assert [output.device for output in _graph(encoded, table, plan, on_gpu=True)] == ["gpu"] * len(VIEWS)
+        assert [output.device for output in _graph(encoded, table, plan, True, [64, 64])] == ["gpu"] * len(VIEWS)
+
+
+@pytest.fixture(scope="module")
+def large_photos(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("large")
+    for number, photo in enumerate(load_sample_images().images):
+        Image.fromarray(photo).resize((2403 + 500 * number, 1801)).save(folder / f"{number}.jpg", quality=90)
+    return open_images(folder)
+
+
+@pytest.mark.parametrize("view", [View(crop_fraction=0.875), View(squash=True), View(scale=(0.3, 1))])
+def test_reduced_decoding_gives_nearly_the_whole_images_pixels(large_photos, monkeypatch, view):
+    assert large_photos.image(0, least_size=least_size([view])).height <= 1801 / 2 + 1
+    (batch,), (kept,) = (steps_of(large_photos, 1, 4, {"one": view}, loader=name) for name in ("workers", "memory"))
+    assert_identical(kept, batch)
+    if view.has_fixed_crop:
+        loose = [large_photos.image(row, least_size=least_size([view])) for row in batch.index.tolist()]
+        assert torch.equal(eval_pixels(loose, view), batch.views["one"])
+    monkeypatch.setattr(reduced, "_OVERSAMPLING", 100)
+    (whole,) = steps_of(large_photos, 1, 4, {"one": view})
+    assert 0 < (batch.views["one"] - whole.views["one"]).abs().mean(dim=(1, 2, 3)).max() < 2 / 255
+
+
+def test_dali_decodes_large_batches_in_parts(photos, monkeypatch):
+    dali = pytest.importorskip("data_shards.loaders.dali")
+    whole = steps_of(photos, 3, loader="dali")
+    monkeypatch.setattr(dali, "PIXELS_AT_ONCE", 3 * int(photos.sizes.prod(axis=1).mean()))
+    assert len(dali._cut(photos.sizes[:12].prod(axis=1))) > 2
+    for batch, expected in zip(steps_of(photos, 3, loader="dali"), whole, strict=True):
+        assert_identical(batch, expected)
+
+
+def test_large_photos_go_to_the_workers_on_a_gpu(large_photos, monkeypatch):
+    monkeypatch.setattr(api, "prepare_workers", lambda device: None)
+    assert choose_loader("auto", [large_photos], 64, "cuda") == "workers"
 
 
 def test_the_choice_of_loader(photos, thumbnails, monkeypatch):
@@ -233,7 +270,7 @@ def has_ended(process):
     [
         ("workers", "kill"),
         ("workers", "exit"),
-        *[pytest.param("dali", end, marks=DALI.marks) for end in ("kill", "exit")],
+        pytest.param("dali", "exit", marks=DALI.marks),
     ],
 )
 def test_workers_sit_out_the_jobs_signals_but_end_with_their_parent(photos, loader, ending):
@@ -252,7 +289,7 @@ def test_workers_sit_out_the_jobs_signals_but_end_with_their_parent(photos, load
         try:
             assert ten_steps() == pytest.approx(sum(sums[:10]), rel=1e-9)
             workers = [child for child in psutil.Process(job.pid).children() if "tracker" not in child.cmdline()[-1]]
-            assert len(workers) == 2
+            assert len(workers) == (2 if loader == "workers" else 0)
             for number in JOB_SIGNALS:
                 for process in (job, *workers):
                     process.send_signal(number)

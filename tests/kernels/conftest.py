@@ -18,6 +18,7 @@ BUILDS = {
     "16-lanes": lambda: portable_kernels(16),
     "emulated-cuda": lambda: emulated_cuda_kernels(tile_side=36),
     "emulated-cuda-untiled": lambda: emulated_cuda_kernels(tile_side=None),
+    "emulated-tensor-cores": lambda: emulated_cuda_kernels(tile_side=36, fuses=True),
 }
 ON_GPU = pytest.param("cuda", marks=pytest.mark.gpu)
 
@@ -51,6 +52,11 @@ def native_device(request):
 
 @pytest.fixture(params=["emulated-cuda", "emulated-cuda-untiled"])
 def emulated_cuda(request):
+    yield from put_behind_the_ops(request.param)
+
+
+@pytest.fixture(params=["emulated-tensor-cores", ON_GPU])
+def tensor_cores(request):
     yield from put_behind_the_ops(request.param)
 
 

@@ -93,9 +93,9 @@ def portable_kernels(lanes):
     return native.cpu_kernels(build.load(target))
 
 
-def emulated_cuda_kernels(tile_side):
+def emulated_cuda_kernels(tile_side, fuses=False):
     emulator = (NATIVE_SOURCES / "cuda_emulator.h").read_bytes()
     flags = (*targets.COMMON_FLAGS, *targets.HOST_FLAGS, "-std=c++20", "-O0", "-pthread", f"-I{targets.SOURCES}")
     flags = (*flags, f"-DEMULATOR_VERSION={build._checksum(emulator)}")  # a new emulator needs a new build
     target = targets.Target("emulated", NATIVE_SOURCES / "emulated_ops.cpp", flags)
-    return native.cuda_kernels(build.load(target), tile_side)
+    return native.cuda_kernels(build.load(target), tile_side, fuses)

@@ -88,13 +88,13 @@ def test_agrees_with_lightly_and_the_reference(native_device, temperature):
         assert_near(ours[1], theirs[1], 1e-4)
 
 
-def assert_parts_equal_the_whole(a, b, temperature, cuts):
+def assert_parts_equal_the_whole(a, b, temperature, cuts, tolerance=1e-4):
     kernels, parts = kernels_for(a), [(first, end - first) for first, end in pairwise(cuts)]
     lse = torch.cat([kernels.negative_lse(a, b, temperature, *part) for part in parts], dim=1)
     losses, gradients = zip(*(kernels.nt_xent(a, b, temperature, *part, lse, True) for part in parts), strict=True)
     exact_loss, exact_gradients = loss_and_gradients(simclr_loss, a.cpu().double(), b.cpu().double(), temperature)
-    assert_near(torch.stack(losses), exact_loss.expand(len(parts)), 1e-5)
-    assert_near(torch.cat(gradients, dim=2), exact_gradients, 1e-4)
+    assert_near(torch.stack(losses), exact_loss.expand(len(parts)), tolerance / 10)
+    assert_near(torch.cat(gradients, dim=2), exact_gradients, tolerance)
 
 
 def test_each_part_of_a_batch_finishes_its_own_gradient(any_device):
@@ -104,6 +104,26 @@ def test_each_part_of_a_batch_finishes_its_own_gradient(any_device):
 @pytest.mark.parametrize(("pairs", "temperature"), [(300, 0.01), (600, 0.5)])
 def test_parts_that_span_many_tiles(device, pairs, temperature):
     assert_parts_equal_the_whole(*views(1, pairs, 9, device=device), temperature, cuts=[0, 3, 290, pairs])
+
+
+@pytest.mark.parametrize(
+    ("shape", "temperature", "cuts"),
+    [((2, 9, 70), 0.05, [0, 9]), ((1, 131, 20), 0.5, [0, 0, 61, 131]), ((1, 5, 131), 0.2, [0, 1, 5])],
+)
+def test_fused_sweeps_match_float64(tensor_cores, shape, temperature, cuts):
+    a, b = views(*shape, likeness=0.5, device=tensor_cores, dtype=torch.bfloat16)
+    assert_parts_equal_the_whole(a, b, temperature, cuts, tolerance=2e-3)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("shape", [(2051, 128), (3, 700, 64), (1030, 250), (600, 300)])
+@pytest.mark.parametrize("temperature", [0.5, 0.02])
+def test_large_batches_of_16_bits_match_float64_and_repeat(shape, temperature):
+    a, b = views(*shape, likeness=0.2, device="cuda", dtype=torch.bfloat16)
+    assert_matches_float64(a, b, temperature)
+    assert torch.equal(*(loss_and_gradients(nt_xent, a, b, temperature)[1] for _ in range(2)))
+    a[-1, -1] = math.nan
+    assert nt_xent(a, b, temperature).isnan()
 
 
 @pytest.mark.parametrize("dtype", NATIVE_TYPES)

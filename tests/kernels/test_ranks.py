@@ -15,6 +15,8 @@ from tests.kernels.support import assert_near, leaves, random, simclr_loss
 CASES = {
     "equal": ((8, 8), (), torch.float32),
     "unequal and batched": ((70, 3), (2,), torch.float32),
+    "too large to repeat on each rank": ((500, 30), (), torch.float32),
+    "large, and one rank empty": ((0, 520), (), torch.float64),
     "one rank empty": ((0, 5), (), torch.float32),
     "plain path": ((4, 7), (), torch.float64),
 }

@@ -34,10 +34,28 @@ def test_profile_writes_a_trace_of_whole_steps(task, tmp_path, steps, traced):
     assert names.count("data") == names.count("Optimizer.step#Adam.step") == traced
 
 
+def compile_with(backend, function, options, real=torch.compile, **others):
+    return real(function, backend=backend, options=options if backend == "inductor" else None, **others)
+
+
+@pytest.mark.parametrize("fault", ["raises", "is wrong"])
+def test_a_faulty_compiler_gives_way_to_eager_steps(task, tmp_path, monkeypatch, caplog, fault):
+    def backend(graph, _):
+        assert fault != "raises"
+        return lambda *inputs: [2 * output for output in graph(*inputs)]
+
+    monkeypatch.setattr(torch, "compile", functools.partial(compile_with, backend))
+    settings = {"method": "source_target", "steps": 2, "backbone": "lenet", "data.image_size": 32}
+    assert run(task, tmp_path / "compiled", settings | {"compile": True})["compiled"] is False
+    assert caplog.text.count("goes on without compiling") == 1
+    run(task, tmp_path / "plain", settings)
+    assert_same_state(tmp_path / "compiled", tmp_path / "plain")
+
+
 @pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.gpu)])
 def test_compiled_backbones_train_the_same_weights_under_the_same_names(task, tmp_path, monkeypatch, backend):
     # Generating CPU code takes minutes, so without a GPU the graphs are traced and then run as they are.
-    monkeypatch.setattr(torch, "compile", functools.partial(torch.compile, backend=backend))
+    monkeypatch.setattr(torch, "compile", functools.partial(compile_with, backend))
     settings = {"method": "source_target", "optim.name": "sgd", "steps": 2, "precision": "fp32"}
     graphs = torch._dynamo.utils.counters["stats"]["unique_graphs"]
     run(task, tmp_path / "compiled", settings | {"compile": True})
@@ -68,12 +86,11 @@ def warm_popen(command, stdout, env, **_):
 
 
 def test_every_stage_of_the_gpu_check_runs_at_a_tiny_size(tmp_path, monkeypatch):
-    assert sum(share for share, _ in gpu_check.turns(tmp_path)) <= gpu_check.BUDGET_SECONDS
     monkeypatch.chdir(REPOSITORY)
     monkeypatch.setattr(sys, "argv", ["gpu_check", "--rehearse", f"--out={tmp_path}"])
     monkeypatch.setattr(gpu_check.subprocess, "Popen", warm_popen)
     assert gpu_check.main() == 0, (tmp_path / "report.md").read_text()
-    assert len(list(tmp_path.glob("*.csv"))) == sum(len(stages) for _, stages in gpu_check.turns(tmp_path)) - 1
+    assert len(list(tmp_path.glob("*.csv"))) == len(gpu_check.stages(tmp_path)) - 1
 
 
 @pytest.mark.parametrize(

@@ -49,7 +49,7 @@ class Config(Section):
     method: str = "concept_uda"
     """What to train: a method that is listed below, or your own as package.module:Class."""
     backbone: str = "auto"
-    """small, compact, lenet, a timm or a transformers name; auto is built in up to 32 pixels and resnet18 above."""
+    """small, compact, lenet, a timm or transformers name; auto: small up to 32 pixels, then resnet18.tv_in1k."""
     text_model: str = TEXT_MODEL
     """The SigLIP or CLIP, by name or folder, that reads concept phrases and class names."""
     init: str | None = None
@@ -70,10 +70,10 @@ class Config(Section):
     """How images are decoded."""
     workers: NonNegativeInt | None = None
     """Decoding processes per rank; the default depends on the cores at hand."""
-    compile: bool = False
-    """Train the backbones through torch.compile. The first step then takes a minute or more."""
-    graph: bool = False
-    """Capture the whole step in a CUDA graph, which a GPU replays without waiting for Python."""
+    compile: bool | Literal["auto"] = "auto"
+    """Train the backbones through torch.compile; auto does on a GPU, if the run repays the minute that this takes."""
+    graph: bool | Literal["auto"] = "auto"
+    """Capture the whole step in a CUDA graph, which a GPU replays without Python; auto does from 200 steps on."""
     threads: PositiveInt | None = None
     """CPU threads per rank; the default is OMP_NUM_THREADS if you set it, or else the rank's share of the cores."""
     profile: bool = False

@@ -80,9 +80,13 @@ class Feed:
     def batch_sizes(self) -> dict[str, int]:
         return {name: stream.batch_size for name, stream in self.streams.items()}
 
+    def expect_features(self, backbone: Backbone) -> None:
+        """Until `use_features`, images that are decoded for the text model go through this backbone too."""
+        self.reader.how = dataclasses.replace(self.reader.how, companion=(backbone, self.eval_view))
+
     def use_features(self, backbone: Backbone) -> FeatureTable:
         """From now on every view holds the stored features of the evaluation view. All ranks call it."""
-        how = self._feature_pass()
+        how = self.reader.how = self._feature_pass()
         self.loader, self.features = how.loader, FeatureTable(backbone, self.eval_view, self._sets.values(), how)
         return self.features
 
@@ -91,7 +95,7 @@ class Feed:
         # Each image is decoded only once, so keeping it gains nothing.
         loader = "workers" if config.loader == "auto" and self.loader == "memory" else self.loader
         precision = "auto" if config.precision == "auto" and launch.precision == "fp32" else launch.precision
-        return FeaturePass(launch.device, precision, loader, config.workers, across_ranks=True)
+        return FeaturePass(launch.device, precision, loader, config.workers, across_ranks=True, compile=config.compile)
 
     def use_words(self, soft: bool) -> dict[str, Any]:
         """From now on the labelled streams carry the text model's concept labels. All ranks call it."""
@@ -111,14 +115,15 @@ class Feed:
         return self._feature_batches(self.features, start_step)
 
     def _feature_batches(self, table: FeatureTable, start_step: int) -> Generator[dict[str, Batch], None, None]:
-        rows = {
-            name: torch.from_numpy(table.rows_of(images)).to(self.launch.device) for name, images in self.images.items()
-        }
+        config, launch = self.config, self.launch
+        rows = {name: table.rows_of(images) for name, images in self.images.items()}
         blind = {name: dataclasses.replace(stream, views={}) for name, stream in self.streams.items()}
         with contextlib.closing(self._batches(blind, start_step)) as steps:
-            for batches in steps:
-                for name, batch in batches.items():
-                    batch.views.update(dict.fromkeys(self.streams[name].views, table.values[rows[name][batch.index]]))
+            for step, batches in enumerate(steps, start_step):
+                positions = step_positions(step, config.batch_size, launch.rank, launch.world_size)
+                for name, stream in self.streams.items():
+                    features = table.take(rows[name][stream.rows_at(positions, config.seed, name)])
+                    batches[name].views.update(dict.fromkeys(stream.views, features))
                 yield batches
 
     def pass_over(self, images: ImageSet, view: View, across_ranks: bool = True) -> Iterator[Batch]:

@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import gc
 import logging
+import time
 import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterator
@@ -21,7 +22,7 @@ from trainer.methods.base import Batches, Step
 _log = logging.getLogger(__name__)
 # DDP times its first ten steps with events, which a capture cannot hold.
 _WARM_UP_STEPS = {"single": 2, "ddp": 11}
-_MOST_GRAPHS = 8
+_MOST_GRAPHS = 16
 # Some of cuDNN's and attention's gradients are summed in another order each time, so bits cannot be compared.
 _TOLERANCE = 0.05
 
@@ -40,6 +41,7 @@ class GraphStepper(Stepper):
         self._graphs: dict[Shapes, _Captured] = {}
         self._inputs: Batches | None = None
         self._eager_steps, self._failure = 0, ""
+        self._newest_replay = torch.cuda.Event(), 0.0
         self._pool = torch.cuda.graph_pool_handle()
         # Autograd remembers the stream on which it first met a parameter, and the default one cannot be captured.
         self._stream = torch.cuda.Stream(self.device)
@@ -50,9 +52,15 @@ class GraphStepper(Stepper):
 
     def facts(self) -> dict[str, Any]:
         captured = any(graph.checked for graph in self._graphs.values())
-        return {"graph": "captured" if captured else f"eager: {self._failure or 'the run ended during warm-up'}"}
+        how = "captured" if captured else f"eager: {self._failure or 'the run ended during warm-up'}"
+        return super().facts() | {"graph": how}
+
+    def stalled_seconds(self) -> float:
+        done, began = self._newest_replay
+        return 0.0 if done.query() else time.monotonic() - began
 
     def close(self) -> None:
+        super().close()
         self._graphs.clear()  # NCCL does not shut down while a graph holds its collectives
 
     def _take(self, batches: Batches, step: Step) -> Tensor:
@@ -61,15 +69,23 @@ class GraphStepper(Stepper):
         batches, shapes = self._held(batches), shapes_of(step.scheduled or {})
         captured = self._graphs.get(shapes)
         if captured is None:
+            torch.cuda.reset_peak_memory_stats(self.device)
             values = self._eagerly(batches, step)
             self._eager_steps += 1
             if self._eager_steps >= _WARM_UP_STEPS[self.name] and len(self._graphs) < _MOST_GRAPHS:
-                self._go_on_unless(self._capture(shapes, batches, step))
+                if not self._graphs:
+                    self._go_on_unless(self._lack_of_room())
+                if not self._failure:
+                    self._go_on_unless(self._capture(shapes, batches, step))
             return values
         if not captured.checked:
             return self._check(captured, batches, step)
-        captured.graph.replay()
+        self._replay(captured)
         return captured.values.clone()
+
+    def _replay(self, captured: _Captured) -> None:
+        captured.graph.replay()
+        self._newest_replay = torch.cuda.current_stream(self.device).record_event(), time.monotonic()
 
     @contextlib.contextmanager
     def _on_own_stream(self) -> Iterator[None]:
@@ -91,6 +107,13 @@ class GraphStepper(Stepper):
             for held, given in zip(_tensors(self._inputs[name]), _tensors(batch), strict=True):
                 held.copy_(given)
         return self._inputs
+
+    def _lack_of_room(self) -> str:
+        """A graph keeps a step's memory for itself, and its check needs as much again."""
+        free, _ = torch.cuda.mem_get_info(self.device)
+        held, peak = torch.cuda.memory_allocated(self.device), torch.cuda.max_memory_allocated(self.device)
+        fits = 2.5 * (peak - held) + 2 * held < free + torch.cuda.memory_reserved(self.device) - held
+        return "" if fits or self.config.graph is True else "the step leaves too little memory to check a graph"
 
     def _capture(self, shapes: Shapes, batches: Batches, step: Step) -> str:
         """Records a step without taking it. Returns why that failed, if it did."""
@@ -124,7 +147,7 @@ class GraphStepper(Stepper):
         """
         state, random = self._state(), torch.cuda.get_rng_state(self.device)
         before = {name: tensor.clone() for name, tensor in state.items()}
-        captured.graph.replay()
+        self._replay(captured)
         replayed = {name: tensor.clone() for name, tensor in state.items()} | {"losses": captured.values.clone()}
 
         def eagerly_instead() -> Tensor:

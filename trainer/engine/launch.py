@@ -11,7 +11,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from accelerate import Accelerator
-from accelerate.utils import InitProcessGroupKwargs
+from accelerate.utils import DeepSpeedPlugin, InitProcessGroupKwargs
 
 from trainer.config import Config
 from trainer.engine.devices import asked, choose_device
@@ -44,6 +44,11 @@ class Launch:
         )
         launch._check(config)
         return launch
+
+    @property
+    def zero_stage(self) -> int:
+        """0 without DeepSpeed."""
+        return DeepSpeedPlugin().zero_stage if self.deepspeed else 0
 
     def _check(self, config: Config) -> None:
         parts = self.world_size * config.accumulate

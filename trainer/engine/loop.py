@@ -143,6 +143,7 @@ class Loop:
     def _save(self) -> None:
         weights, optimizer = self.stepper.weights(self.stepper.method), self.stepper.optimizer_state()
         self.notes["speed"] = self._throughput.overall() or self.notes.get("speed", {})
+        self.notes["ran_with"] = self.notes.get("ran_with", {}) | {"compiled": self.stepper.compiled}
         if rank() == 0:
             notes = self.notes | {"evaluations": list(self.selection.history)}
             self.checkpoints.save(Checkpoint(self.step, weights, optimizer, self.selection.weights, notes))

@@ -5,7 +5,8 @@ They go through the ranks' key-value store or gloo, whose time-outs raise an err
 
 import contextlib
 import itertools
-from collections.abc import Iterator
+import json
+from collections.abc import Iterator, Mapping
 from datetime import timedelta
 from typing import Any
 
@@ -59,6 +60,33 @@ def wait_for_first_rank(seconds: int) -> None:
             f"Rank {rank()} lost contact with the first rank, which has died or been writing for {seconds} s "
             f"(distributed.startup_timeout). Its log says why; run again to resume. [{first_line(error)}]"
         ) from error
+
+
+def tell_all(text: str, seconds: int) -> list[str]:
+    """Every rank's text. All ranks call this after work of their own that may be slow, such as compiling."""
+    if world_size() == 1:
+        return [text]
+    store, wait = dist.group.WORLD.get_group_store(), next(_waits)  # type: ignore[union-attr]
+    keys = [f"conceptshift/told/{wait}/{other}" for other in range(world_size())]
+    store.set(keys[rank()], text)
+    try:
+        store.wait(keys, timedelta(seconds=seconds))
+    except dist.DistError as error:
+        raise TrainingError(
+            f"Rank {rank()} lost contact with another rank, which has died or been at work for {seconds} s "
+            f"(distributed.startup_timeout). Its log says why; run again to resume. [{first_line(error)}]"
+        ) from error
+    return [told.decode() for told in store.multi_get(keys)]
+
+
+def check_same_job(facts: Mapping[str, Any], seconds: int) -> None:
+    """Ranks with other data or settings would train one model on a mixture, and nothing would show it."""
+    first, *others = map(json.loads, tell_all(json.dumps(facts), seconds))
+    for number, other in enumerate(others, 1):
+        if differing := [name for name in first | other if first.get(name) != other.get(name)]:
+            raise InputError(
+                f"Ranks 0 and {number} differ in {differing[0]}. Give every machine the same files and command."
+            )
 
 
 def first_line(error: Exception) -> str:

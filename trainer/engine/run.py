@@ -2,8 +2,6 @@
 
 import contextlib
 import logging
-import os
-import shutil
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -17,13 +15,14 @@ from trainer import batch_norm
 from trainer.building import build_method, resolve_auto
 from trainer.collectives import from_first_rank, gather_rows
 from trainer.config import Config
+from trainer.engine import speed_ups
 from trainer.engine.allocator import keep_freed_memory
 from trainer.engine.checkpoints import Checkpoint, Checkpoints, read_checkpoint
 from trainer.engine.feed import Feed
 from trainer.engine.graph import GraphStepper
 from trainer.engine.launch import Launch, explaining_lost_ranks, shorten_timeout
 from trainer.engine.loop import Loop
-from trainer.engine.meeting import wait_for_first_rank
+from trainer.engine.meeting import check_same_job, wait_for_first_rank
 from trainer.engine.results import write_results
 from trainer.engine.selection import Selection
 from trainer.engine.starting_point import (
@@ -34,13 +33,15 @@ from trainer.engine.starting_point import (
     with_inherited_settings,
 )
 from trainer.engine.stepper import Stepper
+from trainer.engine.stopping import stopping_at_once
 from trainer.engine.threads import share_cores
 from trainer.engine.updates import UpdatesStepper, has_own_updates
+from trainer.engine.watchdog import Watchdog
 from trainer.errors import InputError
 from trainer.inputs import concept_phrases
 from trainer.methods import method_class, source_digest
 from trainer.methods.base import Method
-from trainer.models.backbones import Backbone, Timm
+from trainer.models.backbones import Timm
 from trainer.models.small_maps import speed_up_small_maps
 from trainer.splits import Splits, check_paths, open_splits
 from trainer.storage import run_folder
@@ -64,14 +65,13 @@ def train(config: Config) -> Outcome:
     """Train, or resume, the run that `config` describes. Under a launcher every rank calls this."""
     launch = Launch.read(config)
     check_paths(config.data)
-    if config.graph:
-        _check_graph(config, launch)
     if phrases := concept_phrases(config.data):
         Reader(config.text_model).check_lengths(phrases, TEMPLATES, f"data.concept_words: {config.data.concept_words}")
     config = with_inherited_settings(config)
     share_cores(config.threads, launch.device)
     joined_before = dist.is_initialized()
-    with run_folder.claim(config) if launch.rank == 0 else contextlib.nullcontext() as lock:
+    claim = run_folder.claim(config) if launch.rank == 0 else contextlib.nullcontext()
+    with claim as lock, stopping_at_once(launch.rank):
         # Packing, downloads and builds take file locks, so they happen once and under no collective's time-out.
         splits = open_splits(config.data, method_class(config.method).needs_concept_labels, absent_source(config))
         config = resolve_auto(config, splits.source)
@@ -81,15 +81,15 @@ def train(config: Config) -> Outcome:
         method = build_method(config, splits)
         if launch.deepspeed:
             _check_zero(config, method)
-        if config.compile:
-            _check_compile(config, launch, method)
-        if config.graph and has_own_updates(method):
-            raise InputError(f"graph: with these settings {config.method} takes its own gradients. Leave graph out.")
+        speed_ups.refuse_the_impossible(config, launch, method)
         feed = Feed(config, splits, method.streams(), launch, half_views=method.static_step)
         native = concept_kernels.backend(launch.device) == "native"
         with explaining_lost_ranks(config):
-            outcome = _train(config, launch, launch.start(config), method, splits, feed, native, lock)
-            wait_for_first_rank(config.distributed.startup_timeout)
+            accelerator = launch.start(config)
+            with Watchdog(config.distributed.timeout) as watchdog:
+                check_same_job(_job(config, splits), config.distributed.startup_timeout)
+                outcome = _train(config, launch, accelerator, method, splits, feed, native, lock, watchdog)
+                wait_for_first_rank(config.distributed.startup_timeout)
     if dist.is_initialized() and not joined_before:
         dist.barrier()  # a rank that left early could make the launcher end the one that is still writing
         dist.destroy_process_group()
@@ -111,6 +111,8 @@ def prepare_stepper(
     if not config.data.source or (config.init and not resumed and method.remembers_source):
         method.source_memory = initial_memory(config)
     method.to(launch.device).draws_balanced = config.data.balanced
+    if method.uses_stored_features and not resumed:
+        feed.expect_features(method.model.first_backbone())
     method_facts |= feed.use_words(method.soft_concepts)
     method_facts |= method.setup(feed.images, feed.eval_view, config.seed)
     method.read_words(feed.images, feed.reader)
@@ -120,12 +122,15 @@ def prepare_stepper(
         method_facts |= _read_features(method, feed)
     if resumed:
         _restore_weights(config, method, resumed, strict=True)
-    for backbone in (module for module in method.modules() if isinstance(module, Backbone)):
-        if config.compile:
-            backbone.compile_for_training()
-        elif launch.device.type == "cpu" and isinstance(backbone, Timm):
+    ran_with = resumed.notes.get("ran_with") if resumed else None
+    compiles = speed_ups.compiles(config, launch, method, method.backbone_images(feed.batch_sizes), ran_with)
+    if launch.device.type == "cpu" and not compiles:
+        for backbone in (module for module in method.modules() if isinstance(module, Timm)):
             speed_up_small_maps(backbone)
-    stepper = _stepper_class(config, launch, method)(accelerator, method.train(), config, launch.precision)
+    captures = speed_ups.captures(config, launch, method, resumed.step if resumed else 0)
+    stepper = _stepper_class(launch, method, captures)(accelerator, method.train(), config, launch.precision)
+    if compiles:
+        stepper.compile_backbones()
     stepper.restore(resumed.optimizer if resumed else None)
     return stepper, method_facts
 
@@ -161,11 +166,13 @@ def _train(
     feed: Feed,
     native: bool,
     lock: RunLock | None,
+    watchdog: Watchdog,
 ) -> Outcome:
     check_lock = lock.check_still_held if lock else lambda: None
     checkpoints = Checkpoints(Path(config.run_dir, "checkpoints"), config.keep_checkpoints, check_lock)
     resumed = _checkpoint_to_resume(config, launch, checkpoints, splits)
     stepper, method_facts = prepare_stepper(config, launch, accelerator, method, feed, resumed)
+    watchdog.stalled_seconds = stepper.stalled_seconds
 
     selection = Selection(config, stepper, splits, feed)
     notes: dict[str, Any] = {"fingerprints": splits.training_fingerprints(), "refines_model": True}
@@ -196,6 +203,7 @@ def _train(
         "threads": torch.get_num_threads(),
         "loader": feed.loader,
         "kernels": "native" if all_native else "fallback",
+        "compiled": stepper.compiled,
     }
     weights = method.model.first_backbone().published_weights
     if launch.rank == 0:
@@ -229,37 +237,21 @@ def _check_zero(config: Config, method: Method) -> None:
         raise InputError(f"{config.method} cannot run under ZeRO: it {reason}. Use DDP, as in launch/multi_gpu.yaml.")
 
 
-def _check_compile(config: Config, launch: Launch, method: Method) -> None:
-    if method.second_derivatives or has_own_updates(method):
-        raise InputError(
-            f"compile: {config.method} cannot be compiled, since it takes its own gradients. Leave it out."
-        )
-    if launch.deepspeed:
-        raise InputError("compile is not supported under ZeRO. Set --compile false, or use DDP.")
-    if launch.device.type == "cpu" and not shutil.which(os.environ.get("CXX", "g++")):
-        raise InputError("compile needs a C++ compiler on a CPU, and there is none. Install g++, or leave it out.")
-
-
-def _check_graph(config: Config, launch: Launch) -> None:
-    reason = None
-    if not method_class(config.method).static_step:
-        reason = f"{config.method} does not declare a static step, so a replay could repeat an earlier step's numbers"
-    elif launch.deepspeed:
-        reason = "DeepSpeed reads values from the device in every step, which a CUDA graph cannot do"
-    elif launch.device.type != "cuda":
-        reason = "a CUDA graph needs a GPU, and this run is on the CPU"
-    if reason:
-        raise InputError(f"graph: {reason}. Set --graph false.")
-
-
-def _stepper_class(config: Config, launch: Launch, method: Method) -> type[Stepper]:
-    if config.graph:
+def _stepper_class(launch: Launch, method: Method, captures: bool) -> type[Stepper]:
+    if captures:
         return GraphStepper
     if not launch.deepspeed:
         return UpdatesStepper if has_own_updates(method) else Stepper
     from trainer.engine.zero import ZeroStepper
 
     return ZeroStepper
+
+
+def _job(config: Config, splits: Splits) -> dict[str, Any]:
+    """What all ranks must have in common. Paths and the means of loading may differ between machines."""
+    sets = {f"the {name} images or their labels": images.fingerprint for name, images in splits.sets().items()}
+    own = {"data", "run_dir", "init", "backbone", "text_model", "loader", "workers", "threads"}
+    return sets | {f"the setting {name}": value for name, value in config.as_written().items() if name not in own}
 
 
 def _checkpoint_to_resume(
@@ -288,6 +280,7 @@ def _checkpoint_to_resume(
 
 
 def _warn_of_other_rounding(before: dict[str, Any], now: dict[str, Any]) -> None:
+    before = now | before
     if changes := [f"{key} was {before[key]} and is now {now[key]}" for key in now if before[key] != now[key]]:
         _log.info("The run goes on, but not bit for bit as an unbroken one would: %s.", "; ".join(changes))
 
@@ -295,6 +288,7 @@ def _warn_of_other_rounding(before: dict[str, Any], now: dict[str, Any]) -> None
 def _announce(config: Config, backbone: str, facts: dict[str, Any], step: int) -> None:
     size = config.data.image_size
     print(f"{config.method} with {backbone} at {size} px, into {config.run_dir}")
-    print(", ".join(f"{key.replace('_', ' ')} {value}" for key, value in facts.items()), flush=True)
+    said = (key if value is True else f"{key.replace('_', ' ')} {value}" for key, value in facts.items() if value)
+    print(", ".join(said), flush=True)
     if step:
         print(f"Resuming from step {step} of {config.steps}.", flush=True)

@@ -15,9 +15,12 @@ from torch.optim.sgd import sgd
 
 from trainer.config import Config
 from trainer.engine.dials import Dials
+from trainer.engine.meeting import tell_all
 from trainer.engine.optimizer import build_optimizer, learning_rate, state_keys
 from trainer.errors import InputError
 from trainer.methods.base import Average, Batches, Losses, Method, Step
+from trainer.models.backbone import Backbone
+from trainer.models.compiling import Compiler
 
 _T = TypeVar("_T")
 AUTOCAST_TYPES = {"fp32": None, "bf16": torch.bfloat16, "fp16": torch.float16}
@@ -65,6 +68,7 @@ class Stepper:
         self.value_names: list[str] = []
         self.gateway = _Gateway(method)
         self._dials = Dials(self.device)
+        self._compiler: Compiler | None = None
         self._prepare()
 
     def _prepare(self) -> None:
@@ -92,12 +96,28 @@ class Stepper:
         """The groups that the engine has made for itself."""
         return []
 
+    def compile_backbones(self) -> None:
+        seconds = self.config.distributed.startup_timeout
+        self._compiler = Compiler(lambda failure: max(tell_all(failure, seconds)))
+        for backbone in (module for module in self.method.modules() if isinstance(module, Backbone)):
+            self._compiler.take_over(backbone)
+
+    @property
+    def compiled(self) -> bool:
+        return self._compiler is not None and not self._compiler.failure
+
     def facts(self) -> dict[str, Any]:
         """What metrics.json should say of how the steps were taken."""
-        return {}
+        return {"compiled": self.compiled}
+
+    def stalled_seconds(self) -> float:
+        """How long the device has been at a step whose collectives have no time-out. Any thread may ask."""
+        return 0.0
 
     def close(self) -> None:
         """Call after the last step."""
+        if self._compiler:
+            self._compiler.hand_back()
 
     def step(self, batches: Batches, step: Step) -> Tensor:
         """One update. Returns this rank's losses and statistics in the order of `value_names`, on the device."""

@@ -60,6 +60,7 @@ class ZeroStepper(Stepper):
         # DeepSpeed's default buckets hold 500 million numbers, whatever the model's size.
         bucket = min(sum(parameter.numel() for parameter in self.trained.values()), 25_000_000)
         zero.setdefault("reduce_bucket_size", bucket)
+        zero.setdefault("overlap_comm", self.device.type == "cuda")
         if stage == 3:
             zero.setdefault("stage3_prefetch_bucket_size", bucket)
             zero.setdefault("stage3_max_reuse_distance", bucket)

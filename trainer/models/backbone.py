@@ -1,7 +1,7 @@
 """What every backbone offers: pixels in 0..1 to a feature vector."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -19,7 +19,6 @@ class Backbone(nn.Module):
     def __init__(self, spec: ModelSpec, net: nn.Module, width: int, statistics: Sequence[Sequence[float]]) -> None:
         super().__init__()
         self.net, self.width = net, width
-        self._compiled: Callable[[Backbone, Tensor], Tensor] | None = None
         self.pretrained = spec.network.pretrained
         self.published_weights: str | None = None
         """Their full name, where the backbone's own name leaves a choice."""
@@ -30,17 +29,11 @@ class Backbone(nn.Module):
 
     def forward(self, images: Tensor) -> Tensor:
         """Takes pixels [B, 3, S, S], or what `pooled` has made of them earlier, [B, width]."""
-        features = images
-        if images.ndim != 2:
-            # Evaluation has other batch sizes and few calls, so compiling it would cost more than it saves.
-            features = self._compiled(self, images) if self._compiled and self.training else self.pooled(images)
+        features = images if images.ndim == 2 else self.pooled(images)
         return features if self.whitening is None else self.whitening(features)
 
     def pooled(self, images: Tensor) -> Tensor:
         return self.features(self._normalise(images))
-
-    def compile_for_training(self) -> None:
-        self._compiled = torch.compile(Backbone.pooled, dynamic=False)
 
     def feature_map(self, images: Tensor) -> Tensor:
         """[B, C, rows, columns]: the features before they are pooled."""

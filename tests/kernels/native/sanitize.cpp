@@ -9,6 +9,7 @@
 #include "cpu/nt_xent.h"
 #include "cpu/view.h"
 #include "cuda/concept_mix.cuh"
+#include "cuda/nt_xent_fused.cuh"
 #include "cuda/nt_xent_small.cuh"
 #include "cuda/nt_xent_tiles.cuh"
 #include "cuda/view.cuh"
@@ -78,6 +79,13 @@ void cuda_small_contrast(int64_t groups, int64_t pairs, int64_t width) {
                          nullptr);
 }
 
+void cuda_fused_contrast(int total, int width, int first, int rows) {
+  Arrays arrays;
+  const cuda::Sweep p{arrays.make<__half>(total * width), 1, total, width, first, rows, 2.f};
+  cuda::fused_lse(p, arrays.make(p.stretches() * rows), nullptr);
+  cuda::fused_pushes(p, arrays.make(total), arrays.make(p.stretches() * rows * width), nullptr);
+}
+
 void run_on_new_threads(int64_t threads, const std::function<void()>& worker) {
   std::vector<std::jthread> running;
   while (threads-- > 0) running.emplace_back(worker);
@@ -114,7 +122,9 @@ void views(int size, float sigma) {
   const int64_t values = 2 * size * size * 3;
   const ViewBatch<float> batch{2, size, int(3 * sigma), arrays.make<uint8_t>(values), steps.data(), arrays.make(values)};
   cpu::render_views(batch, kTeam);
-  cuda::render_views(batch, arrays.make(2 * batch.workspace()), nullptr);
+  cuda::Crews crews(2, size, false);
+  crews.blocks = 2, crews.block_threads = 96;
+  cuda::render_views(batch, crews, arrays.make(2 * crews.workspace(batch)), nullptr);
 }
 
 // Lacks a barrier, and its last thread writes past the end.
@@ -135,6 +145,7 @@ int main(int argument_count, char**) {
   cuda_contrast<__nv_bfloat16>(1, 18, 24, 6, 36);
   cuda_small_contrast<float>(2, 5, 35);
   cuda_small_contrast<__nv_bfloat16>(1, 19, 8);
+  cuda_fused_contrast(262, 24, 244, 18);
   views(3, 6);
   views(35, 1);
   cpu_mixing(67, 29, 37);

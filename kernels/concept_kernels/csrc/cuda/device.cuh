@@ -24,12 +24,31 @@ constexpr int kWarp = 32;
 constexpr int kBlock = 256;
 
 #ifdef __CUDACC__
+// From compute capability 9.0 on, the blocks of a cluster run together and share a barrier. A build is for one GPU.
+constexpr bool kHasClusters = __CUDA_ARCH_LIST__ >= 900;
+
+__device__ __forceinline__ void sync_cluster() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("barrier.cluster.arrive.release;\nbarrier.cluster.wait.acquire;" ::: "memory");
+#else
+  __syncthreads();
+#endif
+}
+
 template <class... Parameters, class... Arguments>
-void launch(void (*kernel)(Parameters...), int64_t blocks, int threads, cudaStream_t stream, Arguments... arguments) {
-  if (blocks > INT32_MAX) throw std::length_error("concept_kernels: the input needs too many CUDA blocks");
-  kernel<<<unsigned(blocks), threads, 0, stream>>>(arguments...);
-  const cudaError_t status = cudaGetLastError();
+void launch_clusters(void (*kernel)(Parameters...), int64_t clusters, int blocks, int threads, cudaStream_t stream,
+                     Arguments... arguments) {
+  if (clusters * blocks > INT32_MAX) throw std::length_error("concept_kernels: the input needs too many CUDA blocks");
+  cudaLaunchAttribute cluster{cudaLaunchAttributeClusterDimension};
+  cluster.val.clusterDim = {unsigned(blocks), 1, 1};
+  const cudaLaunchConfig_t how{dim3(unsigned(clusters * blocks)), dim3(threads), 0, stream, &cluster, blocks > 1};
+  const cudaError_t status = cudaLaunchKernelEx(&how, kernel, arguments...);
   if (status != cudaSuccess) throw std::runtime_error(std::string("concept_kernels: ") + cudaGetErrorString(status));
+}
+
+template <class Kernel, class... Arguments>
+void launch(Kernel kernel, int64_t blocks, int threads, cudaStream_t stream, Arguments... arguments) {
+  launch_clusters(kernel, blocks, 1, threads, stream, arguments...);
 }
 #endif
 

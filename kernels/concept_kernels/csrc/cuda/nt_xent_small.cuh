@@ -7,7 +7,7 @@
 
 namespace ck::cuda {
 
-constexpr int kSmallRows = 1024;  // twice SMALL_PAIRS in native.py
+constexpr int kSmallRows = 1024;  // twice SMALL_PAIRS in tiling.py
 constexpr int kBand = kBlock / kWarp;
 
 struct RowFacts {

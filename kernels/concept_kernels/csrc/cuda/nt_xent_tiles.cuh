@@ -45,8 +45,8 @@ struct ExpSum {
     peak = top;
   }
 
-  __device__ __forceinline__ void merge_lanes() {
-    for (int distance = kWarp / 2; distance > 0; distance /= 2) {
+  __device__ __forceinline__ void merge_lanes(int lanes = kWarp) {
+    for (int distance = lanes / 2; distance > 0; distance /= 2) {
       merge({swap_lanes(peak, distance), swap_lanes(sum, distance)});
     }
   }

@@ -3,6 +3,7 @@
 
 #include "../binding.h"
 #include "concept_mix.cuh"
+#include "nt_xent_fused.cuh"
 #include "nt_xent_small.cuh"
 #include "nt_xent_tiles.cuh"
 #include "view.cuh"
@@ -30,8 +31,9 @@ struct Device {
 
   template <class T>
   void run(const ViewBatch<T>& batch) const {
-    const Tensor workspace = empty(like, {view_blocks(batch.count), batch.workspace()});
-    render_views(batch, out(workspace), queue.stream);
+    const Crews crews(batch.count, batch.size, kHasClusters);
+    const Tensor workspace = empty(like, {crews.count, crews.workspace(batch)});
+    render_views(batch, crews, out(workspace), queue.stream);
   }
 
   const Tensor like;
@@ -98,6 +100,38 @@ Tensor weigh_tile_op(Tensor cosines, Tensor totals, int64_t row, int64_t column,
   return weights;
 }
 
+inline Sweep sweep_of(const Tensor& units, int64_t first, int64_t rows, double scale) {
+  STD_TORCH_CHECK(units.dim() == 3 && units.is_contiguous(), "the units must be [G, 2N, padded d], contiguous");
+  const int64_t groups = units.size(0), total = units.size(1), width = units.size(2);
+  check(units, units, {groups, total, width}, ScalarType::Half);
+  STD_TORCH_CHECK(width % 8 == 0 && width <= kWidestFused && total % 2 == 0 && total < 1 << 30 && units.numel() > 0 &&
+                      reinterpret_cast<uintptr_t>(units.const_data_ptr()) % 16 == 0,
+                  "the units do not suit the fused sweep");
+  STD_TORCH_CHECK(first >= 0 && first % 2 == 0 && rows > 0 && rows <= total - first, "the own rows are out of range");
+  return {in<__half>(units), groups, int(total), int(width), int(first), int(rows), float(scale)};
+}
+
+// Both sweeps return the working memory of all stretches, with the result in the first.
+template <class Queue>
+Tensor fused_lse_op(Tensor units, int64_t first, int64_t rows, double scale) {
+  const Queue queue(units);
+  const Sweep p = sweep_of(units, first, rows, scale);
+  const Tensor lse = empty(units, {p.stretches(), p.groups, rows});
+  fused_lse(p, out(lse), queue.stream);
+  return lse;
+}
+
+template <class Queue>
+Tensor fused_pushes_op(Tensor units, Tensor totals, int64_t first, int64_t rows, double scale) {
+  const Queue queue(units);
+  const Sweep p = sweep_of(units, first, rows, scale);
+  totals = input(totals, units, {p.groups, p.total});
+  STD_TORCH_CHECK(reinterpret_cast<uintptr_t>(totals.const_data_ptr()) % 8 == 0, "the totals are not aligned");
+  const Tensor pushes = empty(units, {p.stretches(), p.groups, rows, p.width});
+  fused_pushes(p, in(totals), out(pushes), queue.stream);
+  return pushes;
+}
+
 template <class Queue>
 Tensor input_gradient_op(Tensor a, Tensor b, Tensor pushes, Tensor pulls, int64_t first, double factor) {
   const Queue queue(a);
@@ -143,6 +177,8 @@ void define_ops(Library& m) {
   m.def("fold_tile(Tensor cosines, Tensor(a!) lse, int row, int column, bool mirrored, float scale) -> ()");
   m.def("row_terms(Tensor a, Tensor b, Tensor lse, float scale) -> (Tensor, Tensor, Tensor)");
   m.def("weigh_tile(Tensor cosines, Tensor totals, int row, int column, float scale, ScalarType dtype) -> Tensor");
+  m.def("fused_lse(Tensor units, int first, int rows, float scale) -> Tensor");
+  m.def("fused_pushes(Tensor units, Tensor totals, int first, int rows, float scale) -> Tensor");
   m.def("input_gradient(Tensor a, Tensor b, Tensor pushes, Tensor pulls, int first, float factor) -> Tensor");
 }
 
@@ -156,6 +192,8 @@ void implement_ops(Library& m) {
   m.impl("fold_tile", TORCH_BOX(&fold_tile_op<Queue>));
   m.impl("row_terms", TORCH_BOX(&row_terms_op<Queue>));
   m.impl("weigh_tile", TORCH_BOX(&weigh_tile_op<Queue>));
+  m.impl("fused_lse", TORCH_BOX(&fused_lse_op<Queue>));
+  m.impl("fused_pushes", TORCH_BOX(&fused_pushes_op<Queue>));
   m.impl("input_gradient", TORCH_BOX(&input_gradient_op<Queue>));
 }
 
