@@ -1,7 +1,7 @@
 """Runs the real command, `accelerate launch trainer/main.py`.
 
 python -m benchmarks.command threads    # on a CPU: a ResNet-50's steps, against the bare backbone on all cores
-python -m benchmarks.command engines    # on a GPU: the demo eager, captured and under each ZeRO stage
+python -m benchmarks.command engines    # on a GPU: the demo as it is, eager and under each ZeRO stage
 """
 
 import argparse
@@ -56,19 +56,20 @@ def threads_rows(folder: Path, rehearse: bool) -> list[dict[str, Any]]:
 
 def engines_rows(folder: Path, rehearse: bool) -> list[dict[str, Any]]:
     """They run side by side to save time, so their speeds are not reported."""
-    runs: dict[str, tuple[list[str], dict[str, Any]]] = {"captured": (ACCELERATE, {"graph": not rehearse})}
-    runs |= {} if rehearse else {"eager": (ACCELERATE, {})}
+    runs: dict[str, tuple[list[str], dict[str, Any]]] = {"default": (ACCELERATE, {})}
+    runs |= {} if rehearse else {"eager": (ACCELERATE, {"graph": False})}
     for stage in ((2,) if rehearse else (1, 2, 3)) if find_spec("deepspeed") else ():
         file = shipped_folder("launch_files", "launch") / f"zero{stage}.yaml"
         port = f"--main_process_port={29600 + os.getpid() % 1000 * 4 + stage}"
-        runs[f"zero{stage}"] = [*ACCELERATE, f"--config_file={file}", "--num_processes=1", port], {}
+        own = {"compile": stage < 3 and not rehearse}
+        runs[f"zero{stage}"] = [*ACCELERATE, f"--config_file={file}", "--num_processes=1", port], own
     settings = {"steps": 2, "batch_size": 4} if rehearse else {"steps": 400, "eval_every": 400}
 
     def row(name: str) -> dict[str, Any]:
         launcher, own = runs[name]
         metrics = launch(launcher, settings | own, folder / name)
         print(name, metrics.get("graph", ""), metrics["target"]["accuracy"], flush=True)  # in case another run fails
-        facts = {key: metrics.get(key, "") for key in ("engine", "graph", "precision", "kernels", "steps")}
+        facts = {key: metrics.get(key, "") for key in ("engine", "graph", "compiled", "precision", "kernels", "steps")}
         return {"run": name, **facts, "target_accuracy": metrics["target"]["accuracy"]}
 
     with ThreadPoolExecutor(len(runs)) as pool:

@@ -12,7 +12,7 @@ from data_shards.randomness import Draws
 from data_shards.view import View
 
 _OVERSAMPLING = 1.5
-"""The decoder only averages squares. With this much left for the resize, pixels differ by under two levels."""
+"""The decoder only averages squares. With this much left to resize, a view changes less than by a pixel's shift."""
 _SMALLEST = 256
 """Smaller images decode quickly as they are."""
 

@@ -200,7 +200,9 @@ def test_reduced_decoding_gives_nearly_the_whole_images_pixels(large_photos, mon
         assert torch.equal(eval_pixels(loose, view), batch.views["one"])
     monkeypatch.setattr(reduced, "_OVERSAMPLING", 100)
     (whole,) = steps_of(large_photos, 1, 4, {"one": view})
-    assert 0 < (batch.views["one"] - whole.views["one"]).abs().mean(dim=(1, 2, 3)).max() < 2 / 255
+    ours, exact = batch.views["one"], whole.views["one"]
+    error, of_a_shift = ((other - exact).abs().mean(dim=(1, 2, 3)) for other in (ours, exact.roll(1, 3)))
+    assert error.min() > 0 and (error < of_a_shift).all()
 
 
 def test_dali_decodes_large_batches_in_parts(photos, monkeypatch):

@@ -4,6 +4,7 @@ The plan is a JSON list of [flags, step]: the last rank signals itself to stop d
 A run whose folder is called "watched" notes where its steps read a tensor's values.
 """
 
+import functools
 import json
 import os
 import signal
@@ -11,8 +12,10 @@ import sys
 from contextlib import nullcontext
 from pathlib import Path
 
+import torch
 import torch.distributed as dist
 from accelerate.state import AcceleratorState, GradientState
+from tests.traced import compile_with
 
 from tests.device_reads import noting_reads
 from trainer.engine.run import train
@@ -22,6 +25,7 @@ from trainer.recipes import load_config
 
 def main():
     take_step = Stepper.step
+    torch.compile = functools.partial(compile_with, "aot_eager")
     if os.environ.get("ACCELERATE_USE_DEEPSPEED"):
         import deepspeed
 

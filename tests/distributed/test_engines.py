@@ -139,6 +139,8 @@ def runs(engine, task, cases, alone, tmp_path_factory):
         plan += [(f"{name}-resumed", baseline(BASELINES[name]), at) for name in WITH_STATE for at in (0, None)]
     elif engine == "zero3":
         plan += [(name, baseline(BASELINES[name]), None) for name in UNDER_ZERO]
+    if engine in ("zero1", "zero2"):
+        plan.append(("compiled", cases["source_target"] | {"compile": True}, None))
     if engine != "ddp":
         plan.append(("offloaded", cases["adam"] | {"distributed.offload_optimizer": True}, 0))
         plan.append(("offloaded", cases["adam"] | {"distributed.offload_optimizer": True}, None))
@@ -158,6 +160,13 @@ def test_two_ranks_equal_one_process(engine, runs, alone, case):
     assert_same_state(runs / case, alone / case, 1e-5)
     assert ours["target"]["class_accuracy"] == expected["target"]["class_accuracy"]
     assert ours["target"]["n"] == TEST_IMAGES
+
+
+def test_compiled_backbones_train_alike_under_zero(engine, runs, alone):
+    if engine not in ("zero1", "zero2"):
+        pytest.skip("only these are launched with it")
+    assert assert_ran_on(runs / "compiled", engine, 2)["compiled"]
+    assert_same_state(runs / "compiled", alone / "source_target", 1e-5)
 
 
 def test_the_ranks_share_the_feature_pass(engine, runs):

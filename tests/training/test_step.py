@@ -11,6 +11,7 @@ from pathlib import Path
 import joblib
 import pytest
 import torch
+from tests.traced import compile_with
 
 from benchmarks import gpu_check, scaling, step
 from tests.device_reads import ONLY_WHEN_LOGGING, WATCHED, noting_reads
@@ -34,10 +35,6 @@ def test_profile_writes_a_trace_of_whole_steps(task, tmp_path, steps, traced):
     assert names.count("data") == names.count("Optimizer.step#Adam.step") == traced
 
 
-def compile_with(backend, function, options, real=torch.compile, **others):
-    return real(function, backend=backend, options=options if backend == "inductor" else None, **others)
-
-
 @pytest.mark.parametrize("fault", ["raises", "is wrong"])
 def test_a_faulty_compiler_gives_way_to_eager_steps(task, tmp_path, monkeypatch, caplog, fault):
     def backend(graph, _):
@@ -54,7 +51,6 @@ def test_a_faulty_compiler_gives_way_to_eager_steps(task, tmp_path, monkeypatch,
 
 @pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.gpu)])
 def test_compiled_backbones_train_the_same_weights_under_the_same_names(task, tmp_path, monkeypatch, backend):
-    # Generating CPU code takes minutes, so without a GPU the graphs are traced and then run as they are.
     monkeypatch.setattr(torch, "compile", functools.partial(compile_with, backend))
     settings = {"method": "source_target", "optim.name": "sgd", "steps": 2, "precision": "fp32"}
     graphs = torch._dynamo.utils.counters["stats"]["unique_graphs"]
