@@ -21,11 +21,11 @@ from sklearn.linear_model import LogisticRegression
 import trainer
 from benchmarks.timing import write_csv
 from data_shards import ImageSet, open_images
+from trainer.adaptation.class_names import TEMPLATES, spoken
 from trainer.config import Config
 from trainer.engine.run import train
 from trainer.features.table import FeaturePass, FeatureTable
 from trainer.files import json_digest
-from trainer.objectives.class_names import TEMPLATES, spoken
 from trainer.recipes import load_config
 from trainer.splits import open_splits
 from trainer.words.reader import Reader

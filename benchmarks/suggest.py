@@ -26,12 +26,12 @@ import trainer
 from benchmarks.adapt import PAIRS, PROBE_C, Settings
 from benchmarks.timing import write_csv
 from data_shards import ImageSet, open_images
+from trainer.adaptation.labelling import class_sums
 from trainer.engine.run import train
 from trainer.explain.doubting import doubtful_labels
 from trainer.explain.label_sheet import write_sheet, write_table
 from trainer.explain.looking import look_at
 from trainer.explain.suggesting import suggest
-from trainer.objectives.labelling import class_sums
 from trainer.prediction import StoredModel
 from trainer.recipes import load_config
 

@@ -10,11 +10,11 @@ from sklearn.metrics import cohen_kappa_score
 from sklearn.neighbors import kneighbors_graph
 
 from benchmarks.adapt_scale import made_up
+from trainer.adaptation.kinds import find_kinds
+from trainer.adaptation.labelling import Labeller, Source, Tuning, evened, fit_probe, whitener
+from trainer.adaptation.neighbours import NeighbourGraph
 from trainer.models.whitening import Whitening
 from trainer.objectives import neighbours, target_labels
-from trainer.objectives.kinds import find_kinds
-from trainer.objectives.labelling import Labeller, Source, Tuning, evened, fit_probe, whitener
-from trainer.objectives.neighbours import NeighbourGraph
 
 CLASSES, WIDTH = 12, 48
 

@@ -18,6 +18,7 @@ import trainer
 from data_shards import Stream, View, open_images, train_batches
 from data_shards.order import BalancedOrder
 from tests.support import NO_NAMES, assert_same_state, checkpoints_of, metrics_of, run, spec
+from trainer.adaptation.labelling import evened
 from trainer.cli import main
 from trainer.evaluation.calibration import calibration_error, temperature_for
 from trainer.evaluation.familiarity import Familiarity
@@ -26,7 +27,6 @@ from trainer.evaluation.pruning import pruned
 from trainer.evaluation.signs import read_signs
 from trainer.evaluation.verdict import judge
 from trainer.models.concept_embedding import ConceptEmbeddingModel
-from trainer.objectives.labelling import evened
 
 
 @pytest.fixture(scope="module")

@@ -31,6 +31,9 @@ class Network(Section):
     for a new model, and otherwise what the model was trained with."""
     whitening: bool | None = None
     """End the backbone in the fixed linear map that adapt fits. By default a run has it if `init`'s model does."""
+    inner_features: bool | None = None
+    """Set what an inner block sees beside the pooled features, which makes a ViT's four times as wide. By default a
+    new adapt run has them, and any other if `init`'s model does."""
 
     @property
     def stored_pooling(self) -> Literal["published", "hidden_state"]:

@@ -10,6 +10,9 @@ import torch
 from torch import Tensor
 
 from data_shards import ImageSet
+from trainer.adaptation.kinds import find_kinds
+from trainer.adaptation.labelling import Hints, class_sums
+from trainer.adaptation.target_labels import nearest_kinds
 from trainer.engine.feed import Feed
 from trainer.evaluation.calibration import temperature_for
 from trainer.evaluation.familiarity import Familiarity
@@ -21,9 +24,6 @@ from trainer.evaluation.signs import read_signs
 from trainer.evaluation.verdict import FEWEST_IMAGES, judge
 from trainer.methods.base import Method
 from trainer.models.concept_embedding import ConceptEmbeddingModel
-from trainer.objectives.kinds import find_kinds
-from trainer.objectives.labelling import Hints, class_sums
-from trainer.objectives.target_labels import nearest_kinds
 from trainer.splits import Splits
 from trainer.storage.model import Description, rebuild_model
 from trainer.storage.names import read_names

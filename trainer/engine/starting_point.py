@@ -7,6 +7,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from data_shards import ImageSet
+from trainer.adaptation.source_memory import SourceMemory
 from trainer.config import Config
 from trainer.errors import InputError
 from trainer.methods import is_users_method
@@ -14,7 +15,6 @@ from trainer.methods.base import Method
 from trainer.models.backbones import Backbone
 from trainer.models.classifier import Classifier
 from trainer.models.spec import ModelSpec
-from trainer.objectives.source_memory import SourceMemory
 from trainer.storage.extras import MEMORY, read_extra
 from trainer.storage.model import DESCRIPTION, Description, find_model, read_description, read_weights, rebuild_model
 from trainer.storage.run_folder import stored_config

@@ -6,8 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from trainer.objectives.labelling import Hints, Labeller, Source, Tuning
-from trainer.objectives.neighbours import NeighbourGraph
+from trainer.adaptation.labelling import Hints, Labeller, Source, Tuning
+from trainer.adaptation.neighbours import NeighbourGraph
 
 _QUICK = Tuning(rounds=2)
 

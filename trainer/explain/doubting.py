@@ -8,9 +8,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from data_shards import ImageSet
+from trainer.adaptation.labelling import class_sums, whitener
+from trainer.adaptation.neighbours import NeighbourGraph
 from trainer.explain.looking import look_at
-from trainer.objectives.labelling import class_sums, whitener
-from trainer.objectives.neighbours import NeighbourGraph
 from trainer.prediction import StoredModel
 
 BLOCK = 16384

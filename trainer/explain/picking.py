@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from trainer.objectives.neighbours import NeighbourGraph
+from trainer.adaptation.neighbours import NeighbourGraph
 
 _NEIGHBOURS, _OWN_SHARE = 10, 0.2
 _NARROWNESS = 4

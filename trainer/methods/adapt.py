@@ -14,18 +14,18 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from data_shards import Batch, ImageSet
+from trainer.adaptation.class_names import Names, Words, read_class_names
+from trainer.adaptation.groups import find_groups, free_concepts
+from trainer.adaptation.labelling import Tuning
+from trainer.adaptation.target_labels import SMALL_TARGET, TargetLabels, label_target
 from trainer.collectives import from_first_rank, from_previous_row, rank
 from trainer.errors import InputError
 from trainer.methods.base import Batches, Features, Losses, Method, Need, Step, StreamName
 from trainer.methods.settings.adapt import Settings
 from trainer.models.concept_embedding import ConceptEmbeddingModel
 from trainer.models.spec import ModelSpec
-from trainer.objectives.class_names import Names, Words, read_class_names
 from trainer.objectives.contrast import contrastive_loss
-from trainer.objectives.groups import find_groups, free_concepts
-from trainer.objectives.labelling import Tuning
 from trainer.objectives.supervised import accuracy, at_least_float32, concept_loss, labels_of
-from trainer.objectives.target_labels import SMALL_TARGET, TargetLabels, label_target
 
 _log = logging.getLogger(__name__)
 _DROPOUT_MASKS, _FAINTEST = 1024, 0.3

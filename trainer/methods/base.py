@@ -8,11 +8,11 @@ import numpy as np
 from torch import Tensor, nn
 
 from data_shards import Batch, ImageSet, View
+from trainer.adaptation.class_names import Words
+from trainer.adaptation.labelling import Hints
+from trainer.adaptation.source_memory import SourceMemory
 from trainer.models.classifier import Classifier
 from trainer.models.spec import ModelSpec
-from trainer.objectives.class_names import Words
-from trainer.objectives.labelling import Hints
-from trainer.objectives.source_memory import SourceMemory
 
 StreamName = Literal["source", "target", "labelled"]
 Batches = Mapping[str, Batch]

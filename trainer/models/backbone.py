@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from trainer.errors import InputError
+from trainer.models.inner_features import InnerFeatures, blocks_of
 from trainer.models.spec import ModelSpec
 from trainer.models.whitening import Whitening
 
@@ -24,6 +25,8 @@ class Backbone(nn.Module):
         """Their full name, where the backbone's own name leaves a choice."""
         self.instance_norm = spec.network.instance_norm
         self.whitening: Whitening | None = None
+        self.inner: InnerFeatures | None = None
+        self._part_widths: tuple[int, ...] = ()
         for name, own, chosen in zip(("mean", "std"), statistics, (spec.network.mean, spec.network.std), strict=True):
             self.register_buffer(name, torch.tensor(own if chosen is None else [chosen] * 3).view(1, 3, 1, 1))
 
@@ -33,7 +36,23 @@ class Backbone(nn.Module):
         return features if self.whitening is None else self.whitening(features)
 
     def pooled(self, images: Tensor) -> Tensor:
-        return self.features(self._normalise(images))
+        features = self.features(self._normalise(images))
+        return features if self.inner is None else torch.cat(self.inner(features), 1)
+
+    @property
+    def part_widths(self) -> tuple[int, ...]:
+        """Of the parts that `pooled` sets side by side. The network's own features come first."""
+        return self._part_widths or (self.width,)
+
+    @torch.no_grad()
+    def add_inner_features(self, spec: ModelSpec) -> None:
+        """A network without named blocks, such as a built-in one, stays as it is."""
+        self.check_image_size(spec)
+        if len(blocks := blocks_of(self.net)) > 1:
+            self.inner = InnerFeatures(blocks)
+            parts = self.inner(self.eval().features(torch.zeros(1, 3, spec.image_size, spec.image_size)))
+            self._part_widths = tuple(part.shape[1] for part in parts)
+            self.train().width = sum(self._part_widths)
 
     def feature_map(self, images: Tensor) -> Tensor:
         """[B, C, rows, columns]: the features before they are pooled."""

@@ -9,9 +9,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from data_shards import ImageSet
-from trainer.objectives.kinds import BLOCK, find_kinds, some_of_each
-from trainer.objectives.labelling import Hints, Labeller, Source, Tuning, class_sums, whitener
-from trainer.objectives.source_memory import SourceMemory, moments
+from trainer.adaptation.kinds import BLOCK, find_kinds, some_of_each
+from trainer.adaptation.labelling import Hints, Labeller, Source, Tuning, class_sums, whitener
+from trainer.adaptation.source_memory import SourceMemory, moments
 from trainer.progress import progress
 
 SMALL_TARGET = 200
@@ -56,7 +56,7 @@ def label_target(
     if memory is None:
         source = images["source"]
         kinds, classes, concepts = find_kinds(source.labels, source.concepts)
-        sample, ids = some_of_each(kinds), source.content_ids
+        sample, ids = some_of_each(kinds, source.content_ids), source.content_ids
         rows, labels = F.normalize(features(source.subset(sample)), dim=1), torch.from_numpy(kinds[sample])
     else:
         classes, concepts, (rows, labels) = memory.classes.numpy(), memory.concepts.numpy(), memory.recall()

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from trainer.objectives.labelling import class_sums
+from trainer.adaptation.labelling import class_sums
 
 _RECALLED = 8192
 

@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from trainer.objectives.neighbours import NeighbourGraph
+from trainer.adaptation.neighbours import NeighbourGraph
 
 _ON_THE_GRAPH = ("neighbours", "clusters", "all_classes")
 STRATEGIES = ("probe", "centres", "even_centres", *_ON_THE_GRAPH)
