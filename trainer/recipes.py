@@ -8,7 +8,7 @@ from typing import Any
 
 from trainer.catalogue import OTHERS, RECIPES, made_recipe, preset_names, recipe_names, shipped_folder, task_settings
 from trainer.checking import build_config, expand_home, flatten, nested_section, own_sections
-from trainer.config import Config, section_name
+from trainer.config import Config, Data, section_name
 from trainer.errors import InputError, nearest
 from trainer.flags import read_flags
 from trainer.methods import is_users_method, method_files, not_imported, settings_class, shipped_base
@@ -19,6 +19,9 @@ __all__ = ["build_config", "flatten", "load_config", "nested_section", "recipe_n
 DEMO = RECIPES / "demo.yaml"
 RUN_HEADER = "# The resolved settings of a conceptshift run.\n"
 _HEADER_BYTES = RUN_HEADER.encode()
+_LARGEST_SMALL_SIDE = 32
+"""A foundation backbone makes little of such images, and a small network learns them in minutes."""
+_BUILT_IN_BACKBONES = ("small", "compact", "lenet")
 _Layer = tuple[Path | None, dict[str, Any]]
 """A recipe's file, or None for the flags, and its settings by dotted key."""
 _log = logging.getLogger(__name__)
@@ -68,6 +71,7 @@ def _starting_recipe(recipe: Any, task: Any, given: Mapping[str, Any]) -> tuple[
             raise InputError(f"task: {method} has no preset for {task}. Choose one with --config.")
         return file, f"{section_name(method)}/{task}"
     if "data.source" in given:
+        method = method or _method_for_own_data(given)
         return RECIPES / _own_data_recipe(shipped_base(method), "init" in given), section_name(method)
     if "init" in given and method in ("", "adapt") and not str(given.get("data.target") or "demo:").startswith("demo:"):
         return RECIPES / "adapt.yaml", "adapt"
@@ -124,6 +128,32 @@ def _warn_of_a_stale_test_set(recipe: Mapping[str, Any], given: Mapping[str, Any
             now,
             test,
         )
+
+
+def _method_for_own_data(given: Mapping[str, Any]) -> str:
+    """The one whose settings are given, or whose run has begun. Otherwise the one that suits the images."""
+    begun = expand_home(str(given.get("run_dir"))) / "config.yaml"
+    text = begun.read_bytes() if given.get("run_dir") and os.path.isfile(begun) else b""  # noqa: PTH113
+    for method in ("concept_uda", "unified", "adapt"):
+        if f"\nmethod: {method}\n".encode() in text or any(key.startswith(f"{method}.") for key in given):
+            return method
+    data = build_config({key: value for key, value in given.items() if key.startswith("data.")}).data
+    side = _source_side(data) if data.image_size == "auto" else data.image_size
+    is_small = side is not None and side <= _LARGEST_SMALL_SIDE
+    return "unified" if is_small or given.get("backbone") in _BUILT_IN_BACKBONES else "adapt"
+
+
+def _source_side(data: Data) -> float | None:
+    """The median shorter side of the source's images, which are packed for this if they are not yet."""
+    import numpy as np  # `--help` and most commands do without these
+
+    from trainer.inputs import Inputs
+
+    try:
+        inputs = Inputs(data)
+        return float(np.median(inputs.open("source", inputs.conversion).sizes.min(1)))
+    except InputError:  # the run says so in its turn, after the checks of its settings
+        return None
 
 
 def _own_data_recipe(method: str | None, has_init: bool) -> str:

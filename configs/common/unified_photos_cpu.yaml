@@ -1,6 +1,6 @@
 # PACS on two CPU cores, with three labelled target images per class.
 extends: common/unified_photos
-backbone: resnet18
+backbone: resnet18.tv_in1k
 steps: 500
 eval_every: 250
 batch_size: 16

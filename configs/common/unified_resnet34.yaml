@@ -1,6 +1,6 @@
 # Full size, for a GPU. NOT YET RUN: the length and the rates are starting points.
 extends: common/unified_photos
-backbone: resnet34
+backbone: resnet34.tv_in1k
 steps: 20000
 batch_size: 32
 eval_every: 2000

@@ -178,7 +178,7 @@ def warnings_of(caplog):
 @pytest.mark.parametrize(
     ("arguments", "warning"),
     [
-        ("--data.source x --unified.threshold 0.9", "concept_uda, which ignores --unified.threshold"),
+        ("--data.source x --rce.beta 0.9", "adapt, which ignores --rce.beta"),
         ("--config {file}", "ignores unified.tau in {file}"),
         ("--steps 3 --steps 4", "--steps is given twice: 4 replaces 3"),
         ("--config demo --data.target x", "the recipe's data.test, demo:test"),

@@ -78,7 +78,8 @@ def test_own_data_drops_the_demos_data():
         ("--config {beside}", "concept_uda", "small"),
         ("--select source_validation", "unified", "compact"),
         ("--run_dir {begun}", "concept_uda", "small"),
-        ("--data.source photos", "concept_uda", "auto"),
+        ("--data.source photos", "adapt", "auto"),
+        ("--data.source photos --concept_uda.tau 0.5", "concept_uda", "auto"),
         ("--data.source photos --method unified", "unified", "auto"),
     ],
 )

@@ -30,6 +30,8 @@ def with_inherited_settings(config: Config) -> Config:
     network, earlier = config.network, stored_config(Path(config.run_dir))
     if earlier is not None:
         before, discovered = earlier.network, earlier.options.get("discovered")
+        if config.backbone == "auto":  # what that means may have changed since
+            config.backbone = earlier.backbone
         if config.init:
             _fill_in(config, earlier.backbone, earlier.data.image_size, discovered)
     elif config.init:

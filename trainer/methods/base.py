@@ -30,6 +30,8 @@ class Need:
     """Uniform numbers per sample in `Batch.random`, the same at any world size."""
     optional: bool = False
     """The method also runs when the user has no such images."""
+    true_colours: bool = False
+    """Its views are taught concept labels, so they keep their hues if a concept is one of colour."""
 
 
 class Sweep(Protocol):
@@ -122,7 +124,7 @@ class Method(nn.Module):
     """
 
     needs_concept_labels = False
-    auto_backbones = ("small", "resnet18")
+    auto_backbones = ("small", "resnet18.tv_in1k")
     """What `backbone: auto` means up to 32 pixels, and above."""
     auto_image_size: int | None = None
     """What `data.image_size: auto` means, if not the images' own size."""
@@ -145,6 +147,8 @@ class Method(nn.Module):
     """If it does: what is stored with the model. A run starts with that of `init`."""
     target_hints: Hints | None = None
     """A second teacher's view of the target, which the verdict consults too."""
+    compares_rows = False
+    """A loss compares the images of a batch with each other, so micro-batches would change the objective."""
     second_derivatives = False
     """A loss holds a gradient, so the engine avoids the kernels that cannot be differentiated twice."""
 

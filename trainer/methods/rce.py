@@ -33,6 +33,7 @@ class Rce(Method):
         self.bank = AnchorBank(spec.classes, self.model.width) if settings.pcg else None
         # Without PCG, the same anchors serve only to measure the distance from their prototypes.
         self.yardstick = None if settings.pcg else AnchorBank(spec.classes, self.model.width, stored=False)
+        self.compares_rows = settings.ccl or settings.pcg
         self.views = ("train", "strong", "strong2") if settings.ccl else ("train",)
 
     @classmethod

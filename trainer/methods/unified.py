@@ -61,7 +61,7 @@ def _check_memory(spec: ModelSpec, settings: Settings) -> None:
 
 
 class Unified(Method):
-    auto_backbones = ("compact", "resnet18")
+    auto_backbones = ("compact", "resnet18.tv_in1k")
     static_step = soft_concepts = True
     needs_pixels = "learns from strong views, where adapt does not"
     model: ConceptEmbeddingModel
@@ -78,6 +78,7 @@ class Unified(Method):
         self.class_shares = RunningMeans(2, spec.classes + 1, rate=0.02)
         self.prototypes = RunningMeans(spec.classes, len(self.model.concept_names), rate=0.05)
         self.every_class = settings.every_class
+        self.compares_rows = settings.lambda_contrast > 0
         self.prunes_concepts = settings.discovered is None
 
     @classmethod
@@ -88,8 +89,8 @@ class Unified(Method):
         return ConceptEmbeddingModel(spec, settings.embedding_size, discovered)
 
     def streams(self) -> dict[StreamName, Need]:
-        views = ("train", "strong")
-        return {"source": Need(views), "labelled": Need(views, optional=True), "target": Need(views, optional=True)}
+        needed, optional = (Need(("train", "strong"), optional=own, true_colours=True) for own in (False, True))
+        return {"source": needed, "labelled": optional, "target": optional}
 
     def setup(self, images: Mapping[str, ImageSet], view: View, seed: int) -> dict[str, Any]:
         self.discriminator.requires_grad_("target" in images and self.settings.lambda_d > 0)

@@ -83,7 +83,7 @@ def fit_planes(
     """A linear SVM for each concept, with C = `penalty`."""
     if not model.backbone.pretrained:
         _log.warning(
-            "The backbone is frozen and has random weights. Give a pretrained one, such as --backbone resnet18."
+            "The backbone is frozen and has random weights. Give a pretrained one, such as --backbone resnet18.tv_in1k."
         )
     rows = np.unique(examples)
     features = sweep("source", model.backbone, rows, "train").cpu().numpy()

@@ -34,7 +34,7 @@ def mahalanobis_loss(scores: Tensor, labels: Tensor, means: Tensor, precisions: 
 
 class Conda(Method):
     needs_concept_labels = True
-    auto_backbones = ("resnet18", "resnet18")
+    auto_backbones = ("resnet18.tv_in1k",) * 2
     model: PostHocBottleneck
     source_planes: Tensor
     means: Tensor

@@ -14,7 +14,7 @@ from trainer.objectives.supervised import accuracy, class_loss, labels_of
 
 class Pcbm(Method):
     needs_concept_labels = True
-    auto_backbones = ("resnet18", "resnet18")
+    auto_backbones = ("resnet18.tv_in1k",) * 2
     no_zero = NO_ZERO
     model: PostHocBottleneck
 
