@@ -1,17 +1,20 @@
 """The text half of a SigLIP or a CLIP, and the map from its image half's features into the same space."""
 
-import contextlib
 import hashlib
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from trainer.errors import InputError, import_extra
-from trainer.models.transformers_backbone import how_to_get
+from trainer.errors import InputError
+from trainer.models.hub import MODEL_FILES, how_to_get, load_published, quiet_transformers, read_config, whole_model
+
+_VOCABULARIES = ("tokenizer.json", "*.model", "vocab.json")
+_TOKENISER_FILES = (*_VOCABULARIES, "tokenizer_config.json", "merges.txt", "*_tokens*.json")
 
 
 class TextEncoder(nn.Module):
@@ -19,19 +22,13 @@ class TextEncoder(nn.Module):
 
     def __init__(self, name: str, setting: str = "text_model") -> None:
         super().__init__()
-        transformers = import_extra("transformers", "transformers")
         try:
-            with _quiet(transformers):
-                config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
-                if config.model_type not in ("siglip", "clip"):
-                    raise ValueError(f"it is a {config.model_type}, not a SigLIP or a CLIP")
-                self.tokenise = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
-                whole = transformers.AutoModel.from_pretrained(
-                    name, use_safetensors=True, dtype=torch.float32, trust_remote_code=False
-                )
+            with quiet_transformers():
+                self.tokenise, whole = load_published(name, [*MODEL_FILES, *_TOKENISER_FILES], _load)
         except (OSError, ValueError) as error:
             cause = str(error).strip().partition("\n")[0][:300]
             raise InputError(f"{setting}: {name} could not be loaded ({cause}). {how_to_get(name, setting)}") from error
+        config = whole.config
         self.is_clip = config.model_type == "clip"
         self.net = whole.text_model
         self.text_projection = whole.text_projection if self.is_clip else nn.Identity()
@@ -45,13 +42,15 @@ class TextEncoder(nn.Module):
         self.eval().requires_grad_(False)
 
     def tokens(self, text: str) -> list[int]:
-        return self.tokenise(text, verbose=False)["input_ids"]
+        return self.tokenise(text.lower(), verbose=False)["input_ids"]
 
     def forward(self, texts: Sequence[str]) -> Tensor:
         """[N, width], of length 1. Texts of more than `longest` tokens are cut."""
         # SigLIP reads its last position, and was trained on full padding without a mask.
         padding = "longest" if self.is_clip else "max_length"
-        given = self.tokenise(list(texts), padding=padding, truncation=True, max_length=self.longest)
+        # All were trained on lower case, and SigLIP 2's published tokeniser leaves that to its caller.
+        lowered = [text.lower() for text in texts]
+        given = self.tokenise(lowered, padding=padding, truncation=True, max_length=self.longest)
         device = next(self.parameters()).device
         names = ("input_ids", "attention_mask") if self.is_clip else ("input_ids",)
         pooled = self.net(**{name: torch.tensor(given[name], device=device) for name in names}).pooler_output
@@ -61,17 +60,16 @@ class TextEncoder(nn.Module):
         """All that decides the embeddings, beside the weights."""
         vocabulary = json.dumps(sorted(self.tokenise.get_vocab().items())).encode()
         sizes = (str(getattr(self.net.config, name)) for name in ("model_type", "num_attention_heads", "hidden_act"))
-        return [hashlib.sha256(vocabulary).hexdigest(), *sizes]
+        keeps_case = self.tokenise("A")["input_ids"] != self.tokenise("a")["input_ids"]
+        return [hashlib.sha256(vocabulary).hexdigest(), *sizes, *["lower case"] * keeps_case]
 
 
-@contextlib.contextmanager
-def _quiet(transformers: Any) -> Iterator[None]:
-    """SigLIP's published configuration draws warnings about token numbers that it never uses."""
-    logging = transformers.utils.logging
-    logging.disable_progress_bar()
-    level = logging.get_verbosity()
-    logging.set_verbosity_error()
-    try:
-        yield
-    finally:
-        logging.set_verbosity(level)
+def _load(folder: Path) -> tuple[Any, Any]:
+    import transformers
+
+    if (kind := read_config(folder).model_type) not in ("siglip", "clip"):
+        raise ValueError(f"it is a {kind}, not a SigLIP or a CLIP")
+    # Without these, transformers makes a tokeniser that knows no word, or one of another kind.
+    if not (folder / "tokenizer_config.json").is_file() or not any(any(folder.glob(f)) for f in _VOCABULARIES):
+        raise FileNotFoundError("it lacks its tokeniser's files")
+    return transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False), whole_model(folder)

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from trainer.errors import InputError, nearest
 from trainer.models.backbone import Backbone, unavailable
+from trainer.models.hub import cached_file, how_to_get
 from trainer.models.small import BUILT_IN
 from trainer.models.spec import ModelSpec
 
@@ -25,13 +26,22 @@ class Timm(Backbone):
 
         name = spec.backbone.removeprefix("timm/")
         if not timm.is_model(name):
+            if Path(name).expanduser().is_dir():
+                raise InputError(f"backbone: the folder {name} has no config.json. {how_to_get(name)}")
             known = [*BUILT_IN, *timm.list_models()]
-            raise InputError(f"backbone: {name!r} is not built in and not known to timm.{nearest(name, known)}")
+            raise InputError(
+                f"backbone: {name!r} is not built in, not known to timm and not a folder.{nearest(name, known)}"
+            )
+        published = spec.network.pretrained and not spec.network.weights
+        loads = spec.architecture is None  # otherwise stored weights follow
+        if loads and spec.network.weights and None in (spec.network.mean, spec.network.std):
+            _check_one_normalisation(name)
         try:
-            fixed_size = getattr(timm.get_pretrained_cfg(name), "fixed_input_size", False)
-            sized: dict[str, Any] = {"img_size": spec.image_size} if fixed_size else {}
-            published = spec.network.pretrained and not spec.network.weights
-            net: Any = timm.create_model(name, pretrained=published, num_classes=0, **sized)
+            settings = timm.get_pretrained_cfg(name)
+            options: dict[str, Any] = {"img_size": spec.image_size} if settings and settings.fixed_input_size else {}
+            if published and loads and (file := _cached_weights(settings)):
+                options["pretrained_cfg_overlay"] = {"file": str(file), "custom_load": file.suffix == ".npz"}
+            net: Any = timm.create_model(name, pretrained=published and loads, num_classes=0, **options)
         except Exception as error:  # The hub client raises many unrelated types.
             raise unavailable(spec, error, _WITHOUT_A_NETWORK) from error
         width = getattr(net, "head_hidden_size", None) or net.num_features
@@ -40,8 +50,9 @@ class Timm(Backbone):
         if published:
             self.published_weights = ".".join(filter(None, [self.name, net.pretrained_cfg.get("tag")]))
         if spec.network.weights:
-            self._load_own_weights(Path(spec.network.weights).expanduser())
             self.pretrained = True
+            if loads:
+                self._load_own_weights(Path(spec.network.weights).expanduser())
 
     def _load_own_weights(self, file: Path) -> None:
         """All of the network must come from the file. Only a classifier in it is passed over."""
@@ -87,3 +98,25 @@ class Timm(Backbone):
             self.net.set_grad_checkpointing(True)
         except (AttributeError, AssertionError) as error:
             raise InputError("network.activation_checkpointing: timm has none for this backbone.") from error
+
+
+def _cached_weights(settings: Any) -> Path | None:
+    """The file that timm would take, after asking the hub whether it has changed."""
+    if not settings or not settings.hf_hub_id:
+        return None
+    named = settings.hf_hub_filename or "pytorch_model.bin"
+    files = named.replace("pytorch_model.bin", "model.safetensors"), named.replace(".bin", ".safetensors"), named
+    return next(filter(None, (cached_file(settings.hf_hub_id, file) for file in files)), None)
+
+
+def _check_one_normalisation(name: str) -> None:
+    """A file of weights does not say what its pixels were divided by, so the name has to."""
+    import timm
+
+    tagged = [] if "." in name else timm.list_pretrained(f"{name}.*")
+    kinds = {(own.mean, own.std): tag for tag in reversed(tagged) if (own := timm.get_pretrained_cfg(tag))}
+    if len(kinds) > 1:
+        raise InputError(
+            f"network.weights: the published forms of {name} normalise pixels differently. As backbone, name the one "
+            f"that yours comes from, such as {' or '.join(kinds.values())}, or give --network.mean and --network.std."
+        )

@@ -6,11 +6,13 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
-from trainer.errors import InputError, import_extra
+from trainer.errors import InputError
 from trainer.models.backbone import Backbone, unavailable
+from trainer.models.hub import MODEL_FILES, how_to_get, load_published, quiet_transformers, read_config, whole_model
 from trainer.models.spec import ModelSpec
 
 _IMAGENET = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
@@ -20,21 +22,21 @@ class Transformers(Backbone):
     net: Any
 
     def __init__(self, spec: ModelSpec) -> None:
-        transformers = import_extra("transformers", "transformers")
-        transformers.utils.logging.disable_progress_bar()
-        statistics: Sequence[Sequence[float]] = _IMAGENET
+        import transformers
+
+        statistics: Sequence[Sequence[float]] = _IMAGENET  # for random weights; stored ones bring their own
         try:
-            if spec.architecture is not None:
-                config = transformers.AutoConfig.for_model(**_naming_no_code(spec.architecture))
-                net = transformers.AutoModel.from_config(config, trust_remote_code=False)
-            elif spec.network.pretrained:
-                net = transformers.AutoModel.from_pretrained(
-                    spec.backbone, use_safetensors=True, dtype=torch.float32, trust_remote_code=False
-                )
-                statistics = self._published_statistics(transformers, spec.backbone)
-            else:
-                config = transformers.AutoConfig.from_pretrained(spec.backbone, trust_remote_code=False)
-                net = transformers.AutoModel.from_config(config, trust_remote_code=False)
+            with quiet_transformers():
+                if spec.architecture is not None:
+                    config = transformers.AutoConfig.for_model(**_naming_no_code(spec.architecture))
+                    net = transformers.AutoModel.from_config(config, trust_remote_code=False)
+                elif spec.network.pretrained:
+                    statistics, net = load_published(
+                        spec.backbone, MODEL_FILES, lambda folder: (_statistics(folder, spec), whole_model(folder))
+                    )
+                else:
+                    config = load_published(spec.backbone, ["config.json"], read_config)
+                    net = transformers.AutoModel.from_config(config, trust_remote_code=False)
         except (OSError, ValueError) as error:
             raise unavailable(spec, error, how_to_get(spec.backbone)) from error
         net = getattr(net, "vision_model", net)
@@ -52,14 +54,6 @@ class Transformers(Backbone):
         self.width = self.check_image_size(spec)
         if not spec.frozen:
             self._freeze_unused(spec.image_size)
-
-    @staticmethod
-    def _published_statistics(transformers: Any, name: str) -> Sequence[Sequence[float]]:
-        try:
-            processor, _ = transformers.ImageProcessingMixin.get_image_processor_dict(name)
-            return processor["image_mean"], processor["image_std"]
-        except (OSError, KeyError):
-            return _IMAGENET
 
     def _freeze_unused(self, size: int) -> None:
         """Poolers and mask tokens never get a gradient, and DDP would wait for one."""
@@ -131,11 +125,25 @@ def _naming_no_code(settings: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-def how_to_get(name: str, setting: str = "backbone") -> str:
-    if Path(name).is_dir():
-        return "The folder needs config.json and model.safetensors."
-    folder = name.rpartition("/")[2]
-    return (
-        f"Check the name and the connection. Without a network, run `hf download {name} --local-dir {folder}` "
-        f"on a machine that has one, copy the folder {folder} here, and add --{setting} {folder}."
-    )
+def _statistics(folder: Path, spec: ModelSpec) -> Sequence[Sequence[float]]:
+    """The mean and spread, for pixels in 0..1, that do what the makers' image processor does."""
+    from transformers import ImageProcessingMixin
+
+    if spec.network.instance_norm or None not in (spec.network.mean, spec.network.std):
+        return _IMAGENET  # they are not used
+    if timm_settings := getattr(read_config(folder), "pretrained_cfg", None):
+        return timm_settings["mean"], timm_settings["std"]
+    if not any(folder.glob("*processor_config.json")):
+        raise FileNotFoundError("without its preprocessor_config.json, the mean and spread of its pixels are unknown")
+    given, _ = ImageProcessingMixin.get_image_processor_dict(folder)
+    if given.get("do_flip_channel_order"):
+        raise ValueError("it takes its colours in the order blue, green, red; use timm's version of it")
+    mean, std = (given.get("image_mean"), given.get("image_std")) if given.get("do_normalize", True) else (0.0, 1.0)
+    if mean is None or std is None:
+        raise ValueError("its preprocessor_config.json gives no image_mean and image_std")
+    mean, std = np.broadcast_to(mean, 3), np.broadcast_to(std, 3)
+    rescales = given.get("do_rescale", True)
+    white = 255 * (given.get("rescale_factor", 1 / 255) if rescales else 1)
+    mean = mean + bool(rescales and given.get("rescale_offset"))
+    std = std * std if given.get("include_top") else std  # EfficientNet's divides twice
+    return (mean / white).tolist(), (std / white).tolist()
