@@ -18,8 +18,8 @@ rows:
   - {name: concept_uda, recipe: common/comparison, seeds: *seeds, settings: {method: concept_uda}, paper: '96.0'}
   - {name: concept_uda with GH++, recipe: common/comparison, seeds: *seeds, settings: {method: concept_uda, concept_uda.harmonise: gh++}}
   - {name: unified, recipe: common/comparison, seeds: *seeds, settings: {method: unified}}
-  - {name: pcbm (frozen ResNet-18), recipe: pcbm/mnist_usps_cpu, seeds: *seeds, paper: '15.6'}
-  - {name: conda (frozen ResNet-18), recipe: conda/mnist_usps_cpu, seeds: *seeds, paper: '17.9'}
+  - {name: pcbm (frozen ResNet-18), recipe: pcbm/mnist_usps_cpu, seeds: *seeds, settings: {backbone: resnet18.a1_in1k}, paper: '15.6'}
+  - {name: conda (frozen ResNet-18), recipe: conda/mnist_usps_cpu, seeds: *seeds, settings: {backbone: resnet18.a1_in1k}, paper: '17.9'}
 protocol: >
   Paper 1 trains a pretrained ResNet-18 for 50,000 steps without augmentation, its code picks the epoch on the test set,
   and its PCBM and CONDA stand on CLIP. Ours train a small network from scratch for 500 steps and keep the last.

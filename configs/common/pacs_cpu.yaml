@@ -1,6 +1,6 @@
 # PACS on two CPU cores: paper 2's protocol with a pretrained ResNet-18 and small images.
 extends: common/paper2_photos
-backbone: resnet18
+backbone: resnet18.tv_in1k
 steps: 120
 eval_every: 60
 patience: 0

@@ -1,7 +1,7 @@
 # Paper 1's bird tasks.
 # The authors crop 299 pixels from the centre without resizing; here the shorter side is resized first.
 extends: common/paper1
-backbone: resnet50
+backbone: resnet50.tv_in1k
 data: {image_size: 299}
 network: {mean: 0.5, std: 2}
 views:

@@ -1,6 +1,6 @@
 # Paper 1's skin tasks.
 extends: common/paper1
-backbone: resnet18
+backbone: resnet18.tv_in1k
 data: {image_size: 224}
 views:
   # The authors take 0.8 to 1 of the area at 256 pixels, then the central 224.

@@ -1,6 +1,6 @@
 # Paper 2's photo tasks.
 extends: common/paper2
-backbone: resnet34
+backbone: resnet34.tv_in1k
 data: {image_size: 224}
 views:
   train: {squash: true, crop_fraction: 0.875, random_crop: true, flip: 0.5}

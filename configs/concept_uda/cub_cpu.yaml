@@ -1,6 +1,6 @@
 # CUB's 112 concepts on two CPU cores, with whichever of its images are present. There is no domain shift.
 method: concept_uda
-backbone: resnet18
+backbone: resnet18.tv_in1k
 steps: 120
 batch_size: 16
 data: {source: "cub:train", target: "cub:test", test: "cub:test", image_size: 96, skip_broken: true}
