@@ -5,6 +5,7 @@ import errno
 import hashlib
 import json
 import os
+import re
 import shutil
 from collections.abc import Iterator
 from pathlib import Path
@@ -72,7 +73,9 @@ def write_json(path: Path, value: Any) -> None:
 
 
 def as_text(cell: str) -> str:
-    """A leading apostrophe keeps a spreadsheet from running the cell as a formula."""
+    """A leading apostrophe keeps a spreadsheet from running the cell as a formula. A number, such as -1, is none."""
+    if re.fullmatch(r"[+-][0-9]+(\.[0-9]+)?", cell):
+        return cell
     return f"'{cell}" if cell.lstrip().startswith(("=", "+", "-", "@")) or cell.startswith(("\t", "\r")) else cell
 
 

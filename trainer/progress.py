@@ -1,6 +1,8 @@
 """Shows how far long work has come and how long it will take: a bar on a terminal, and lines in a log file."""
 
 import contextlib
+import sys
+import threading
 import time
 from collections.abc import Callable, Iterator
 from datetime import timedelta
@@ -8,7 +10,7 @@ from datetime import timedelta
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
-_SECONDS_BETWEEN_LINES = 15
+_SECONDS_BEFORE_A_LINE, _SECONDS_BETWEEN_LINES = 2, 15
 
 
 @contextlib.contextmanager
@@ -18,7 +20,7 @@ def progress(title: str, total: int, shown: bool = True) -> Iterator[Callable[[i
     columns = TextColumn(title, markup=False), BarColumn(), MofNCompleteColumn(), TimeRemainingColumn()
     bar = Progress(*columns, console=console, transient=True, refresh_per_second=2)
     task, began = bar.add_task(title, total=total), time.monotonic()
-    done, next_line = 0, began + _SECONDS_BETWEEN_LINES / 3
+    done, next_line = 0, began + _SECONDS_BEFORE_A_LINE
 
     def advance(amount: int) -> None:
         nonlocal done, next_line
@@ -31,3 +33,14 @@ def progress(title: str, total: int, shown: bool = True) -> Iterator[Callable[[i
 
     with bar if console.is_terminal else contextlib.nullcontext():
         yield advance
+
+
+@contextlib.contextmanager
+def waiting(title: str, shown: bool = True) -> Iterator[None]:
+    """For work that cannot be counted: says what it is, if it takes long."""
+    timer = threading.Timer(_SECONDS_BEFORE_A_LINE, lambda: shown and print(f"{title}...", file=sys.stderr, flush=True))
+    timer.start()
+    try:
+        yield
+    finally:
+        timer.cancel()

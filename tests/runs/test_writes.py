@@ -10,6 +10,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from tensorboard.compat.proto.event_pb2 import Event
 
 import trainer
+from data_shards.own_outputs import remember
 from tests.support import TEST_IMAGES, TINY_RUN, contents, files_limited_to, flags
 from trainer import files
 from trainer.cli import main
@@ -68,6 +69,7 @@ def test_a_full_disk_gives_a_message_and_harms_nothing(copy, task, monkeypatch, 
     monkeypatch.chdir(copy)
     if file.startswith("out"):
         Path(file).write_text("earlier")
+        remember(Path(file))
     before = contents(copy)
     with files_limited_to(200):
         status = main([word.format(images=task / "test") for word in words.split()])

@@ -1,5 +1,6 @@
 import csv
 import json
+import shutil
 import statistics
 from pathlib import Path
 
@@ -7,6 +8,7 @@ import pytest
 
 from tests.support import REPOSITORY, environment, metrics_of, run
 from trainer.cli import main
+from trainer.studies import running
 from trainer.studies.plan import plan, read_study
 
 GRID = """
@@ -132,3 +134,37 @@ def test_compare_shows_only_the_settings_that_differ(task, capsys):
     assert [line.split()[0] for line in settings.splitlines() if line[:1].strip()] == ["data.test", "optim.lr"]
     assert f"{first['target']['accuracy']:.1%}" in results and "not all scored on the same images" in results
     assert main(["compare", "a", "absent"]) == 2
+
+
+def test_a_study_never_shows_a_run_on_data_that_has_changed(task, monkeypatch, capsys):
+    def in_this_process(job, *_):
+        assert main(["train", *(f"--{key}={value}" for key, value in job.given.items())]) == 0
+
+    def folder():
+        assert main(["study", "s.yaml"]) == 0
+        return next(csv.DictReader(Path("runs/studies/s.csv").read_text().splitlines()))["run"]
+
+    monkeypatch.setattr(running, "_train", in_this_process)
+    shutil.copytree(task, "task")
+    settings = "{steps: 1, batch_size: 4, data.source: task/source, data.test: task/test}"
+    Path("s.yaml").write_text(f"methods: [source_target]\nsettings: {settings}")
+    folders = [folder()]
+    for images in ("source", "test"):
+        file = min(Path("task", images, "one").iterdir())
+        file.rename(Path("task", images, "two", file.name))
+        folders.append(folder())
+    assert len(set(folders)) == 3 and folder() == folders[-1]
+    Path("runs/studies/s.md").write_text("My notes")
+    assert main(["study", "s.yaml"]) == 2 and Path("runs/studies/s.md").read_text() == "My notes"
+    Path("runs/studies/s.md").unlink()
+    shutil.rmtree("task/source")
+    assert main(["study", "s.yaml"]) == 2 and "cannot be checked against the data" in capsys.readouterr().err
+
+
+def test_other_starting_weights_under_the_same_name_are_another_run():
+    Path("s.yaml").write_text("methods: [dann]\ntasks: [mnist_usps]\nsettings: {network.weights: own.pt}")
+    folders = set()
+    for content in ("first", "second", "first"):
+        Path("own.pt").write_text(content)
+        folders.add(jobs_of("s.yaml")[0].folder)
+    assert len(folders) == 2

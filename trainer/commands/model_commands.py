@@ -3,6 +3,7 @@
 import argparse
 import dataclasses
 import json
+import os
 import sys
 from collections.abc import Callable
 from pathlib import Path
@@ -51,7 +52,9 @@ def add_model_commands(commands: Any) -> None:
 
     intervene = add("intervene", _intervene, "set concepts by name and show the answer before and after, as JSON")
     intervene.add_argument("image", type=Path)
-    intervene.add_argument("settings", metavar="CONCEPT=VALUE", nargs="+")
+    intervene.add_argument(
+        "settings", metavar="CONCEPT=VALUE", nargs="+", help="yes, no, a number, or a column's value"
+    )
 
     prototypes = add("prototypes", _prototypes, "list the images that show each concept most strongly, as JSON")
     prototypes.add_argument("data", nargs="+", help=_DATA)
@@ -94,9 +97,12 @@ def add_model_commands(commands: Any) -> None:
 
 
 def _load(arguments: argparse.Namespace, device: str | None = None) -> "Predictor":
-    from trainer.explain.predictor import Predictor
+    from trainer.progress import waiting
 
-    return Predictor.open(arguments.run_dir, device or arguments.device, arguments.method)
+    with waiting("Opening the model", shown=os.environ.get("RANK", "0") == "0"):
+        from trainer.explain.predictor import Predictor
+
+        return Predictor.open(arguments.run_dir, device or arguments.device, arguments.method)
 
 
 def _show(value: Any) -> None:
@@ -109,31 +115,42 @@ def _say_written(out: Path) -> None:
 
 
 def _pairs(words: list[str], form: str, split: Callable[[str, str], tuple[str, str, str]]) -> dict[str, str]:
+    pairs: dict[str, str] = {}
     for word in words:
-        if "=" not in word:
+        left, sign, right = split(word, "=")
+        if not sign:
             raise InputError(f"{word!r} is not of the form {form}.")
-    return {left: right for left, _, right in (split(word, "=") for word in words)}
+        if pairs.setdefault(left, right) != right:
+            raise InputError(f"{left!r} is given both {pairs[left]!r} and {right!r}. Give it one.")
+    return pairs
 
 
-def _open(arguments: argparse.Namespace, spec: str, concepts: Path | None = None) -> "data_shards.ImageSet":
-    return data_shards.open_images(
-        spec, root=arguments.root, concepts=concepts, layout=data_shards.Layout.of(arguments)
-    )
+def _open(
+    model: "Predictor", arguments: argparse.Namespace, spec: str, concepts: Path | None = None
+) -> "data_shards.ImageSet":
+    return model.image_set(spec, root=arguments.root, concepts=concepts, layout=data_shards.Layout.of(arguments))
 
 
 def _evaluate(arguments: argparse.Namespace) -> None:
     data_shards.check_spec(arguments.data, arguments.root)
     model = _load(arguments)
-    images = _open(arguments, arguments.data, arguments.concepts)
+    images = _open(model, arguments, arguments.data, arguments.concepts)
     curves = {"interventions": model.intervention_curves(images)} if arguments.interventions else {}
     _show(model.evaluate(images) | curves)
 
 
 def _predict(arguments: argparse.Namespace) -> int:
+    device = arguments.device
+    if device is None and "LOCAL_RANK" in os.environ:
+        from trainer.engine.devices import choose_device
+        from trainer.engine.threads import share_cores
+
+        share_cores(None, device := choose_device())
+    model = _load(arguments, device and str(device))
+
     from trainer.explain.table import write_predictions
 
-    unreadable = write_predictions(_load(arguments), arguments.images, arguments.out, arguments.unfamiliar)
-    return 1 if unreadable else 0
+    return 1 if write_predictions(model, arguments.images, arguments.out, arguments.unfamiliar) else 0
 
 
 def _explain(arguments: argparse.Namespace) -> None:
@@ -141,20 +158,20 @@ def _explain(arguments: argparse.Namespace) -> None:
     explanation = model.explain(arguments.image, arguments.label)
     result = dataclasses.asdict(explanation)
     if arguments.like:
-        sets = {spec: _open(arguments, spec) for spec in arguments.like}
+        sets = {spec: _open(model, arguments, spec) for spec in arguments.like}
         result["prototypes"] = {spec: model.prototypes(sets[spec])[explanation.most_relevant] for spec in sets}
     _show(result)
 
 
 def _intervene(arguments: argparse.Namespace) -> None:
-    values = {}
-    for name, text in _pairs(arguments.settings, "CONCEPT=VALUE", str.rpartition).items():
-        try:
-            values[name] = float({"yes": "1", "true": "1", "no": "0", "false": "0"}.get(text.lower(), text))
-        except ValueError:
-            raise InputError(f"The concept {name!r} needs a number, yes or no, not {text!r}.") from None
+    _pairs(arguments.settings, "CONCEPT=VALUE", str.rpartition)
     model = _load(arguments)
-    after = model.intervene(arguments.image, values)
+
+    def split(word: str, sign: str) -> tuple[str, str, str]:
+        """A concept's name may hold the sign, and so may a column's value."""
+        return parts if (parts := word.partition(sign))[0] in model.categories else word.rpartition(sign)
+
+    after = model.intervene(arguments.image, _pairs(arguments.settings, "CONCEPT=VALUE", split))
     _show({"before": model.predict(arguments.image)[0], "after": after})
 
 
@@ -162,14 +179,14 @@ def _prototypes(arguments: argparse.Namespace) -> None:
     if arguments.count < 1:
         raise InputError("--count must be at least 1.")
     model = _load(arguments)
-    sets = {spec: _open(arguments, spec) for spec in arguments.data}
+    sets = {spec: _open(model, arguments, spec) for spec in arguments.data}
     _show({spec: model.prototypes(images, arguments.count) for spec, images in sets.items()})
 
 
 def _diagnose(arguments: argparse.Namespace) -> None:
     model = _load(arguments)
-    source = _open(arguments, arguments.source, arguments.concepts)
-    diagnosis = model.diagnose(source, _open(arguments, arguments.target))
+    source = _open(model, arguments, arguments.source, arguments.concepts)
+    diagnosis = model.diagnose(source, _open(model, arguments, arguments.target))
     _show({name: value for name, value in vars(diagnosis).items() if name not in ("source", "target")})
 
 
@@ -180,12 +197,18 @@ def _locate(arguments: argparse.Namespace) -> None:
 
 def _suggest(arguments: argparse.Namespace) -> None:
     from trainer.explain.suggesting import write_suggestions
+    from trainer.storage.outputs import check_is_no_input
 
     if arguments.count < 1:
         raise InputError("--count must be at least 1.")
+    for flag, file in (("--out", arguments.out), ("--doubtful", arguments.doubtful)):
+        if file:
+            check_is_no_input(file, [arguments.images, arguments.root / arguments.images], flag)
     data_shards.check_spec(arguments.images, arguments.root)
     model = _load(arguments)
-    write_suggestions(model, _open(arguments, arguments.images), arguments.count, arguments.out, arguments.doubtful)
+    write_suggestions(
+        model, _open(model, arguments, arguments.images), arguments.count, arguments.out, arguments.doubtful
+    )
 
 
 def _name(arguments: argparse.Namespace) -> None:
@@ -216,7 +239,7 @@ def _suggested_names(model: "Predictor", arguments: argparse.Namespace) -> dict[
     if not is_new and read_suggestions(model.folder, model.description.weights_sha256):
         return model.suggested_names
     if arguments.images:
-        images = data_shards.open_images(arguments.images)
+        images = model.image_set(arguments.images)
     else:
         try:
             splits = open_run_data(model.run_dir, model.description, {}).splits

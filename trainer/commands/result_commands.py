@@ -7,8 +7,7 @@ import shutil
 from pathlib import Path
 from typing import Any
 
-from trainer.errors import InputError
-from trainer.files import write_text
+from trainer.errors import InputError, TrainingError
 
 
 def add_result_commands(commands: Any) -> None:
@@ -30,6 +29,8 @@ def add_result_commands(commands: Any) -> None:
 
 
 def _study(arguments: argparse.Namespace) -> int:
+    from trainer.storage.outputs import check_output, output
+    from trainer.studies.freshness import on_todays_data
     from trainer.studies.plan import plan, read_study
     from trainer.studies.running import train_all
     from trainer.studies.tables import Results, differing_protocols
@@ -41,13 +42,20 @@ def _study(arguments: argparse.Namespace) -> int:
     study, out = read_study(arguments.study), arguments.out or arguments.runs
     if out.is_file():
         raise InputError(f"--out: {out} is a file. Name a folder for the three tables.")
-    jobs = list(plan(study, arguments.study, arguments.runs, arguments.data_root))
+    name = arguments.study.stem
+    files = [out / f"{name}.{ending}" for ending in ("csv", "md", "tex")]
+    for file in files:
+        check_output(file, begins=b"")
+    jobs = on_todays_data(list(plan(study, arguments.study, arguments.runs, arguments.data_root)))
     if differences := differing_protocols(study, jobs):
         logging.getLogger(__name__).warning("%s The study's `recipe` gives them all one.", differences.strip())
     train_all(jobs, arguments.launcher, arguments.jobs, arguments.threads)
-    results, name = Results(study, jobs), arguments.study.stem
-    for ending, text in (("csv", results.csv()), ("md", results.markdown()), ("tex", results.latex())):
-        write_text(out / f"{name}.{ending}", text)
+    results = Results(study, jobs)
+    if not results.finished:
+        raise TrainingError("No run finished, so no table was written.")
+    for file, text in zip(files, (results.csv(), results.markdown(), results.latex()), strict=True):
+        with output(file, begins=b"") as stream:
+            stream.write(text.encode())
     print(f"{results.markdown()}\nWrote {out / name}.csv, .md and .tex")
     return int(len(results.finished) < len(jobs))
 

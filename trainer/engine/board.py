@@ -13,6 +13,7 @@ from trainer.evaluation.outputs import Samples
 from trainer.evaluation.prototypes import Strongest, thumbnail
 
 _MOST_CONCEPTS, _PER_DOMAIN, _PROJECTED = 24, 5, 256
+_BINS: Any = 30  # NumPy's own choice has no bound where a few values lie far out
 _SIDE, _CAPTION = 48, 190
 _COMPARED = ("loss/total", "target/accuracy", "validation/accuracy", "development/accuracy", "speed/images_per_second")
 
@@ -28,9 +29,7 @@ def log_concepts(writer: SummaryWriter, step: int, samples: Samples, concept_nam
     shown = concept_names[:_MOST_CONCEPTS]
     for domain, (_, outputs) in samples.items():
         for column, name in enumerate(shown):
-            writer.add_histogram(
-                f"concepts_{domain}/{name}", outputs.concepts[:, column], step, bins="auto", max_bins=30
-            )
+            writer.add_histogram(f"concepts_{domain}/{name}", outputs.concepts[:, column], step, bins=_BINS)
     writer.add_image("prototypes", np.asarray(_gallery(samples, shown)), step, dataformats="HWC")
     _project(writer, step, samples)
 

@@ -2,6 +2,7 @@
 
 import json
 import logging
+import secrets
 import shutil
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -25,6 +26,7 @@ from trainer.storage.checkpoint_files import (
     WEIGHTS,
     DamagedCheckpoint,
     checked_state,
+    checkpoint_name,
     checkpoints_in,
 )
 
@@ -99,7 +101,7 @@ class Checkpoints:
             writing.result()
 
     def _write(self, checkpoint: Checkpoint) -> None:
-        path = self.folder / f"step-{checkpoint.step:08d}"
+        path = self.folder / checkpoint_name(checkpoint.step)
         optimizer = dict(vars(checkpoint.optimizer))
         files = {
             WEIGHTS: checkpoint.weights,
@@ -110,6 +112,8 @@ class Checkpoints:
         try:
             for leftover in self.folder.glob(".partial-*"):
                 remove(leftover)
+            if path.exists() and path not in self.all():  # somebody's copy of another step
+                path.rename(path.with_name(f"copy-{secrets.token_hex(4)}-{path.name}"))
             with atomic(path) as partial:
                 partial.mkdir()
                 for name, tensors in files.items():
@@ -128,7 +132,7 @@ class Checkpoints:
         except (OSError, SafetensorError) as error:
             raise TrainingError(
                 f"{path} could not be written ({error}). Earlier checkpoints are unharmed: "
-                "free some disk space and run the same command again."
+                "free some disk space or allow writing there, and run the same command again."
             ) from error
         for old in self.all()[: -self.keep]:
             # Renamed first, so that a kill leaves no half-deleted folder that looks like a checkpoint.

@@ -10,9 +10,10 @@ import torch
 from torch import Tensor, nn
 
 from trainer.errors import InputError, TrainingError, import_extra
-from trainer.files import written
 from trainer.models.classifier import Classifier
 from trainer.prediction import StoredModel
+from trainer.progress import waiting
+from trainer.storage.outputs import check_output, output
 
 METADATA_KEY = "conceptshift.json"
 FORMAT_VERSION = 1
@@ -33,6 +34,8 @@ def export_model(predictor: StoredModel, out: Path) -> None:
     """The file is checked against the model, at another batch size than it was traced with, before it appears."""
     if out.suffix not in (".onnx", ".pt2"):
         raise InputError(f"--out: {out} must end in .onnx, or in .pt2 for torch.export.")
+    check_output(out)
+    predictor.warn_if_poor()
     if out.suffix == ".onnx":
         for module in ("onnx", "onnxscript", "onnxruntime"):
             import_extra(module, "onnx")
@@ -41,7 +44,7 @@ def export_model(predictor: StoredModel, out: Path) -> None:
     expected = model(images)
     names = ["probabilities", "concepts"][: len(expected)]
     metadata = json.dumps(_metadata(predictor, names))
-    with warnings.catch_warnings(), written(out) as stream:
+    with warnings.catch_warnings(), output(out) as stream, waiting("Exporting and checking the model"):
         warnings.simplefilter("ignore", FutureWarning)  # the exporter's own use of torch
         program = torch.export.export(model, (images[:2].clone(),), dynamic_shapes=({0: torch.export.Dim.DYNAMIC},))
         program.example_inputs = None  # they would be stored as a pickle
@@ -87,7 +90,7 @@ def _as_onnx(
 
 
 def _metadata(predictor: StoredModel, outputs: list[str]) -> dict[str, object]:
-    view = predictor.view
+    view, conversion = predictor.view, predictor.description.conversion
     crop = "each side" if view.squash else "the shorter side, as a square"
     return {
         "version": FORMAT_VERSION,
@@ -96,11 +99,16 @@ def _metadata(predictor: StoredModel, outputs: list[str]) -> dict[str, object]:
         "class_names": predictor.class_names,
         "concept_names": predictor.concept_names,
         "concepts_are": "probabilities" if predictor.model.concepts_are_probabilities else "activations",
+        "categories": predictor.categories,
+        "verdict": predictor.verdict and predictor.verdict.model_dump(),
         "preprocessing": {
             "size": view.size,
             "crop_fraction": view.crop_fraction,
             "squash": view.squash,
+            "bands": conversion.bands,
+            "levels": conversion.levels,
             "steps": (
+                f"{conversion.in_words()} "
                 f"Take the central {view.crop_fraction:.1%} of {crop}; resize it to {view.size} x {view.size} with "
                 "antialiased bilinear filtering; give RGB float32 in 0..1 as [batch, 3, height, width]. "
                 "The model subtracts the mean and divides by the spread itself."

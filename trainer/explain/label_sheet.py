@@ -13,8 +13,10 @@ from contextlib import suppress
 from pathlib import Path, PurePosixPath
 
 from data_shards import DataError, ImageSet
-from data_shards.image_files import BrokenImageError, read_file
+from data_shards.errors import BrokenImageError
+from data_shards.file_search import read_file
 from data_shards.names import tidy
+from data_shards.own_outputs import is_edited, remember
 from data_shards.sources.copies import ORIGINALS_FILE, content_id, folder_of_copies, originals_as_text, read_originals
 from data_shards.sources.headings import ADVICE_HEADINGS, heading
 from data_shards.sources.text import read_table
@@ -36,9 +38,11 @@ def check_sheet(out: Path) -> None:
 
 
 def is_replaceable(file: Path, header: Sequence[str], blank: str) -> bool:
-    """Whether the file is absent or empty, or has this header and nothing under `blank`."""
+    """Whether the file is absent or empty, or has this header and nothing under `blank`, and is unchanged."""
     if not file.is_file() or not file.stat().st_size:
         return True
+    if is_edited(file):
+        return False
     try:
         table = read_table(file, header[:1])
     except DataError:
@@ -70,6 +74,7 @@ def write_table(out: Path, header: Sequence[str], rows: Iterable[Sequence[str]])
     """With a byte-order mark, without which Excel would garble the names when it saves the file again."""
     with written(out) as stream:
         csv.writer(codecs.getwriter("utf-8-sig")(stream, "backslashreplace")).writerows([header, *rows])
+    remember(out)
 
 
 def _in_place(folder: Path, images: ImageSet, row: int) -> str | None:

@@ -11,20 +11,19 @@ import numpy as np
 from matplotlib.figure import Figure
 from PIL import Image
 
-from data_shards import load_image
-from data_shards.image_files import upright_rgb
 from trainer.errors import InputError
 from trainer.explain.concept_maps import Trace
 from trainer.explain.lettering import fonts_for, wrapped
 from trainer.explain.overlay import fitted, overlay, seen_box
-from trainer.files import written
 from trainer.prediction import Answer, Picture, StoredModel
+from trainer.storage.outputs import check_output, output
 
 _log = logging.getLogger(__name__)
 # In pixels.
 _SIDE, _GAP, _LINE, _DPI = 360, 16, 22, 100
 _COLUMNS, _LETTERS_IN_A_LINE, _MOST_LINES = 4, 34, 4
 _INK, _GREY = "#1d2430", "#5a6474"
+_PNG = b"\x89PNG"
 _LEGEND = "Outlined: what speaks most for the concept, up to a fifth of the image."
 
 
@@ -51,7 +50,7 @@ def locate(
     trace = Trace(predictor.model, pixels.to(predictor.device))
     maps = {predictor.concept_names[column]: trace.map_of(column) for column in columns or trace.deciding_concepts()}
     if out is not None:
-        picture = upright_rgb(image) if isinstance(image, Image.Image) else load_image(Path(image))
+        picture = predictor.picture(image)
         with warnings.catch_warnings():  # `_write` says it once, and what to do
             warnings.filterwarnings("ignore", "Glyph .* missing|Matplotlib currently does not support")
             _write(_panels(predictor, picture, predictor.answers(trace.prediction)[0], maps), out)
@@ -66,6 +65,7 @@ def _check_out(out: Path, image: Picture) -> None:
         raise InputError(f"--out: {out} is the image itself. Name another PNG file.")
     if out.suffix.lower() not in ("", ".png"):
         raise InputError(f"--out: the picture is a PNG, so {out} has the wrong ending. Name a .png file.")
+    check_output(out, _PNG)
 
 
 def _panels(predictor: StoredModel, image: Image.Image, answer: Answer, maps: dict[str, np.ndarray]) -> list[_Panel]:
@@ -113,5 +113,5 @@ def _write(panels: list[_Panel], out: Path) -> None:
         figure.figimage(np.asarray(panel.picture), left, height - top - panel.picture.height, origin="upper")
     write(_LEGEND, _GAP, height - _GAP, 9.5, _GREY, room=width)
     described = "\n".join(f"{panel.title}: {panel.note}" for panel in panels).encode(errors="replace").decode()
-    with written(out) as stream:
+    with output(out, _PNG) as stream:
         figure.savefig(stream, format="png", dpi=_DPI, metadata={"Description": described})

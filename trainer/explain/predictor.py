@@ -9,8 +9,10 @@ from typing import TYPE_CHECKING
 import numpy as np
 import torch
 
-from data_shards import ImageSet
-from trainer.prediction import BATCH_SIZE, Answer, Explanation, Picture, StoredModel
+from data_shards.own_outputs import remember
+from trainer.prediction import BATCH_SIZE, Answer, Explanation, Images, Picture, StoredModel
+from trainer.progress import waiting
+from trainer.storage.outputs import check_output
 
 if TYPE_CHECKING:
     from trainer.explain.diagnosis import Diagnosis
@@ -21,17 +23,20 @@ __all__ = ["BATCH_SIZE", "Answer", "Explanation", "Picture", "Predictor"]
 class Predictor(StoredModel):
     # These import scikit-learn, matplotlib or an exporter, which prediction should not wait for.
 
-    def diagnose(self, source: ImageSet, target: ImageSet) -> "Diagnosis":
+    def diagnose(self, source: Images, target: Images) -> "Diagnosis":
         """Signs of whether the model has adapted, without target labels."""
         from trainer.explain.diagnosis import diagnose
 
-        return diagnose(self, source, target)
+        return diagnose(self, self.image_set(source), self.image_set(target))
 
     def report(self, out: str | os.PathLike[str], **data: str) -> None:
         """Write the HTML report. Keywords replace settings of the run's `data` section, such as `root` or `test`."""
         from trainer.explain.report import write_report
 
-        write_report(self, Path(out), data)
+        check_output(Path(out))
+        with waiting("Making the report"):
+            write_report(self, Path(out), data)
+        remember(Path(out))
 
     def locate(
         self, image: Picture, out: str | os.PathLike[str] | None = None, concepts: Sequence[str] = ()

@@ -17,9 +17,27 @@ class DamagedCheckpoint(Exception):
     """Its text is the cause."""
 
 
+def checkpoint_name(step: int) -> str:
+    return f"step-{step:08d}"
+
+
+def step_of(checkpoint: Path) -> int:
+    return int(checkpoint.name.removeprefix("step-"))
+
+
 def checkpoints_in(folder: Path) -> list[Path]:
-    """Oldest first."""
-    return sorted(path for path in folder.glob("step-*") if path.name.removeprefix("step-").isdigit())
+    """The run's own, oldest first. A copy under another name or number is somebody's, and is left alone."""
+    return sorted(filter(_is_the_runs, folder.glob("step-*")), key=step_of)
+
+
+def _is_the_runs(path: Path) -> bool:
+    if not path.name.removeprefix("step-").isdecimal() or path.name != checkpoint_name(step_of(path)):
+        return False
+    try:
+        state = checked_state(path, files=())
+    except DamagedCheckpoint:
+        return True
+    return state["step"] == step_of(path)
 
 
 def checked_state(path: Path, files: tuple[str, ...] = (WEIGHTS, OPTIMIZER, SELECTED)) -> dict[str, Any]:
@@ -35,7 +53,7 @@ def checked_state(path: Path, files: tuple[str, ...] = (WEIGHTS, OPTIMIZER, SELE
                 raise DamagedCheckpoint(f"{name} does not match its checksum")
     except (FileNotFoundError, NotADirectoryError) as error:
         raise DamagedCheckpoint(f"{Path(error.filename).name} is missing") from None
-    except (json.JSONDecodeError, UnicodeDecodeError, RecursionError, KeyError, TypeError):
+    except (json.JSONDecodeError, UnicodeDecodeError, RecursionError, KeyError, TypeError, AttributeError):
         raise DamagedCheckpoint(f"{STATE} cannot be read") from None
     return state
 

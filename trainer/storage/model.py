@@ -8,11 +8,13 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
+import numpy as np
 from pydantic import BaseModel, Field, PositiveFloat, ValidationError, model_validator
 from safetensors import SafetensorError
 from safetensors.torch import load_file, save
 from torch import Tensor
 
+from data_shards import Conversion, DataError
 from data_shards.storage import checksum
 from trainer.config import Config, Data, Network, ViewSection
 from trainer.errors import InputError
@@ -22,12 +24,29 @@ from trainer.methods.base import Method
 from trainer.models.classifier import Classifier
 from trainer.models.spec import ModelSpec
 from trainer.splits import Splits
+from trainer.storage.image_hashes import read_hashes, write_hashes
 from trainer.storage.names import NAMES, read_names, write_names
+from trainer.storage.starting_files import starting_checksums
 
-FORMAT_VERSION = 3  # earlier ones lack fields whose defaults say what they mean, and version 1 the checksums
+FORMAT_VERSION = 4  # earlier ones lack fields whose defaults say what they mean, and version 1 the checksums
 WEIGHTS, DESCRIPTION = "model.safetensors", "model.json"
 _NEXT_WEIGHTS = ".next.safetensors"
 _MEND = "Copy the model folder again, or run its training command again to restore it from the last checkpoint."
+
+
+class Verdict(BaseModel):
+    """What the run made of its target, without labels."""
+
+    verdict: str
+    summary: str = ""
+    advice: str = ""
+    estimated_accuracy: float | None = None
+    accuracy_range: tuple[float, float] | None = None
+
+    @classmethod
+    def of(cls, adaptation: Mapping[str, Any]) -> Self | None:
+        """From what metrics.json calls `adaptation`."""
+        return cls.model_validate(adaptation) if adaptation.get("verdict") else None
 
 
 class Description(BaseModel):
@@ -45,7 +64,11 @@ class Description(BaseModel):
     fingerprints: dict[str, str] = {}
     """Of the sets that trained or chose the model."""
     few_shot_images: list[Annotated[int, Field(ge=0, lt=2**64)]] = []
-    """Content hashes of the target images whose labels trained or chose the model."""
+    """Content hashes of the target images whose labels trained or chose the model. Since version 4 they are stored in
+    the run's folder, as are `source_images`, and a model that has left it has neither."""
+    source_images: bytes = Field(b"", exclude=True, repr=False)
+    """The source's, as uint64."""
+    few_shot_count: int = 0
     drop_few_shot_images: bool = True
     """Whether scores leave those out. Published lists score them."""
     stored_features: bool = False
@@ -58,12 +81,27 @@ class Description(BaseModel):
     """Opening the model divides its logits by this, to calibrate its confidence."""
     extras: dict[str, str] = {}
     """The checksums of further files in the folder, by name."""
+    conversion: Conversion = Conversion()
+    """How deep images and bands came to the model. Before version 4, each went by its own values."""
+    exclusive_groups: tuple[str, ...] = ()
+    """The concept groups of which an image has exactly one value."""
+    verdict: Verdict | None = None
+    data: dict[str, Any] = {}
+    """The run's settings, so that a copy of the model finds the images for its report."""
+    starting_checksums: dict[str, str] = {}
+    """Of the local weights that the run started from, by setting."""
     given_names: dict[str, str] = {}
     """The user's names for discovered concepts, by the model's own names. Those in names.json take precedence."""
 
     @property
     def word_concepts(self) -> tuple[str, ...]:
         return self.spec.word_concepts
+
+    @property
+    def categories(self) -> dict[str, list[int]]:
+        """For each categorical column, the places of its values among the concepts."""
+        groups = self.spec.concept_groups
+        return {column: [k for k, own in enumerate(groups) if own == column] for column in self.exclusive_groups}
 
     @model_validator(mode="after")
     def _is_usable(self) -> Self:
@@ -73,10 +111,17 @@ class Description(BaseModel):
             raise ValueError("every class needs a name of its own")
         if not spec.concepts == len(set(spec.concept_names)) == len(spec.concept_groups):
             raise ValueError("every concept needs a name of its own, and a group")
+        if not all(self.categories.values()):
+            raise ValueError("every categorical column needs values")
         return self
 
 
 def describe_model(config: Config, method: Method, splits: Splits, step: int, steps: int) -> Description:
+    groups, source_images = splits.source.exclusive_groups, splits.source_ids.tobytes()
+    if not config.data.source:  # the run knows its source only through `init`
+        folder = find_model(Path(config.init or "").expanduser())
+        earlier = with_run_records(read_description(folder), folder)
+        groups, source_images = earlier.exclusive_groups, earlier.source_images
     return Description(
         method=config.method,
         settings=config.options,
@@ -86,6 +131,12 @@ def describe_model(config: Config, method: Method, splits: Splits, step: int, st
         steps=steps,
         fingerprints=splits.training_fingerprints(),
         few_shot_images=splits.few_shot_ids().tolist(),
+        few_shot_count=len(splits.few_shot_ids()),
+        source_images=source_images,
+        exclusive_groups=groups,
+        conversion=splits.conversion,
+        data=config.data.model_dump(mode="json"),
+        starting_checksums=starting_checksums(config),
         drop_few_shot_images=splits.drop_overlap,
         stored_features=method.uses_stored_features,
         text_model=config.text_model,
@@ -100,6 +151,11 @@ def save_model(folder: Path, description: Description, weights: Mapping[str, Ten
         _weights_file(folder, earlier).replace(folder / WEIGHTS)  # the last step of a save that was killed
         if earlier.given_names:
             write_names(folder, earlier.given_names | read_names(folder))
+    few_shot, source = (
+        np.array(description.few_shot_images, np.uint64),
+        np.frombuffer(description.source_images, np.uint64),
+    )
+    write_hashes(folder.parent, description.fingerprints, {"source": source, "few_shot": few_shot})
     content = save(dict(weights))
     description.weights_sha256 = hashlib.sha256(content).hexdigest()
     with explaining_failure(folder / WEIGHTS):
@@ -110,7 +166,7 @@ def save_model(folder: Path, description: Description, weights: Mapping[str, Ten
 
 
 def save_description(folder: Path, description: Description) -> None:
-    values = description.model_dump(mode="json")
+    values = description.model_dump(mode="json", exclude={"few_shot_images"})
     write_json(folder / DESCRIPTION, values | {"own_sha256": _own_digest(values)})
 
 
@@ -126,7 +182,7 @@ def find_model(path: Path) -> Path:
 
 
 def load_model(folder: Path, method: str | None = None) -> tuple[Classifier, Description]:
-    description = read_description(folder)
+    description = with_run_records(read_description(folder), folder)
     model = rebuild_model(description, read_weights(folder, description), folder / DESCRIPTION, method)
     return model, with_names(description, model, folder)
 
@@ -144,7 +200,7 @@ def rebuild_model(
         raise InputError(f"{origin} cannot be opened. {error}") from error
     stored = description.spec
     # The stored weights replace any published ones, so nothing is downloaded.
-    kept = stored.network.model_dump(include={"instance_norm", "whitening"})
+    kept = stored.network.model_dump(include={"instance_norm", "whitening", "inner_features"})
     network = Network(pretrained=False, pooling=stored.network.stored_pooling, **kept)
     try:
         given = dict(description.settings)
@@ -162,6 +218,19 @@ def rebuild_model(
             f"({_cause(error)}). {mend if method == description.method else f'It is a {description.method} model.'}"
         ) from error
     return model.eval().requires_grad_(False)
+
+
+def with_run_records(description: Description, folder: Path) -> Description:
+    """With what only the run around the model's `folder` holds, if it is still there."""
+    found: dict[str, Any] = {}
+    if hashes := read_hashes(folder.absolute().parent, description.fingerprints):
+        found = {"few_shot_images": hashes["few_shot"].tolist(), "source_images": hashes["source"].tobytes()}
+    if description.version < 4 and folder.name == "model":
+        with contextlib.suppress(OSError, ValueError, KeyError, TypeError, AttributeError):  # it predicts without
+            metrics = json.loads((folder.parent / "metrics.json").read_bytes())
+            if metrics["selected_step"] == description.step:
+                found["verdict"] = Verdict.of(metrics["adaptation"])
+    return description.model_copy(update=found)
 
 
 def with_names(description: Description, model: Classifier, folder: Path) -> Description:
@@ -201,7 +270,7 @@ def read_description(folder: Path) -> Description:
             if version > 1 and values.get("own_sha256") not in (None, _own_digest(values)):
                 raise ValueError("it does not match its checksum")
             return description
-    except (ValueError, RecursionError, KeyError, TypeError) as error:
+    except (ValueError, DataError, RecursionError, KeyError, TypeError) as error:
         raise InputError(f"{file} is damaged or not a conceptshift model ({_cause(error)}). {_MEND}") from error
     raise InputError(f"{file} has format version {version}. Upgrade conceptshift to open it.")
 

@@ -7,18 +7,29 @@ from typing import Any
 from safetensors.torch import load_file
 
 from trainer.building import build_method
+from trainer.config import Config
 from trainer.errors import InputError
 from trainer.evaluation.criteria import choose
 from trainer.methods import is_users_method
 from trainer.models.classifier import Classifier
 from trainer.splits import open_splits
-from trainer.storage.checkpoint_files import SELECTED, WEIGHTS, DamagedCheckpoint, checked_state, checkpoints_in
+from trainer.storage.checkpoint_files import (
+    SELECTED,
+    STATE,
+    WEIGHTS,
+    DamagedCheckpoint,
+    checked_state,
+    checkpoints_in,
+    newest_notes,
+    step_of,
+)
 from trainer.storage.model import (
     DESCRIPTION,
     Description,
     describe_model,
     find_model,
     load_model,
+    read_description,
     rebuild_model,
     with_names,
 )
@@ -29,14 +40,16 @@ _log = logging.getLogger(__name__)
 
 def open_model(path: Path, method: str | None = None) -> tuple[Classifier, Description, Path]:
     """Also returns the model's folder, which a stopped run may not have yet."""
-    if (whole := path.absolute()).parent.name == "checkpoints" and whole in checkpoints_in(whole.parent):
+    if (whole := path.absolute()).parent.name == "checkpoints" and (
+        (path / STATE).is_file() or whole in checkpoints_in(whole.parent)
+    ):
         return _from_checkpoints([path], whole.parents[1] / "model", method)
     checkpoints = checkpoints_in(path / "checkpoints")
     if checkpoints and not (path / "model" / DESCRIPTION).exists():
         return _from_checkpoints(checkpoints, path / "model", method)
     folder = find_model(path)
     model, description = load_model(folder, method)
-    if checkpoints and int(checkpoints[-1].name.removeprefix("step-")) > (description.steps or float("inf")):
+    if checkpoints and step_of(checkpoints[-1]) > (description.steps or float("inf")):
         _log.warning(
             "This is the finished model, of step %d. Training has since gone on; for that, give %s.",
             *(description.step, checkpoints[-1]),
@@ -83,3 +96,22 @@ def _missing_record(run_dir: Path, fingerprints: dict[str, str]) -> dict[str, An
         raise InputError(f"{need} That data has changed. Run this where the run was trained, on the same data.")
     description = describe_model(config, build_method(config, splits), splits, step=0, steps=config.steps)
     return {"model": description.model_dump(mode="json"), "settings": config.as_written()}
+
+
+def stored_architecture(config: Config) -> dict[str, Any] | None:
+    """`ModelSpec.architecture` for a run whose backbone will get its weights from a checkpoint or from `init`.
+
+    Such a run needs neither the backbone's folder nor the network.
+    """
+    if checkpoints_in(Path(config.run_dir, "checkpoints")):
+        spec = newest_notes(Path(config.run_dir)).get("model", {}).get("spec")
+        return None if spec is None else spec.get("architecture") or {}
+    if config.init:
+        earlier = read_description(find_model(Path(config.init).expanduser()))
+        has_known_parts = not is_users_method(earlier.method) or earlier.method == config.method
+        if has_known_parts and (earlier.spec.backbone, earlier.spec.image_size) == (
+            config.backbone,
+            config.data.image_size,
+        ):
+            return earlier.spec.architecture or {}
+    return None

@@ -3,17 +3,19 @@
 import contextlib
 import logging
 import os
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import yaml
 from pydantic import BaseModel, ValidationError
 
 from trainer.config import Data
 from trainer.errors import InputError
+from trainer.recipes import RUN_HEADER
 from trainer.splits import Splits, check_paths, open_splits
-from trainer.storage.checkpoint_files import newest_notes
+from trainer.storage.checkpoint_files import checkpoints_in, newest_notes
 from trainer.storage.model import Description
 from trainer.storage.run_folder import CONFIG
 
@@ -40,7 +42,11 @@ class _Metrics(BaseModel):
 
 def open_run_data(run_dir: Path, description: Description, changes: dict[str, str]) -> RunData:
     """`changes` replaces settings of the run's `data` section."""
-    data, metrics = _settings(run_dir, changes), _metrics(run_dir)
+    is_whole_run = bool(checkpoints_in(run_dir / "checkpoints")) or _is_a_runs(run_dir / CONFIG)
+    data = _settings(_stored_settings(run_dir, description) if is_whole_run else description.data, changes, run_dir)
+    metrics = _metrics(run_dir) if is_whole_run else _Metrics()
+    if changes and not is_whole_run:
+        data = _without_absent(data, changes)
     expected = dict(description.fingerprints or metrics.data.fingerprints)
     if "test" in changes and data.development:
         data.development = 0
@@ -53,11 +59,11 @@ def open_run_data(run_dir: Path, description: Description, changes: dict[str, st
         with contextlib.chdir(folder):
             try:
                 check_paths(data)
-                splits = open_splits(data, needs_concept_labels=False, model=description.spec)
+                splits = open_splits(data, False, description.spec, description.conversion)
             except InputError as error:
                 problems.append(str(error))
                 continue
-        found = splits.training_fingerprints()
+        found = {name: own for name, own in splits.training_fingerprints().items() if name != "source" or data.source}
         other = [
             name for name in ("source", "target") if name in found and expected.get(name, found[name]) != found[name]
         ]
@@ -73,18 +79,36 @@ def open_run_data(run_dir: Path, description: Description, changes: dict[str, st
     raise InputError(f"{problems[-1]} {_MEND}")
 
 
-def _settings(run_dir: Path, changes: dict[str, str]) -> Data:
-    file = run_dir / CONFIG
+def _is_a_runs(file: Path) -> bool:
+    return file.is_file() and file.read_bytes().startswith(RUN_HEADER.encode())
+
+
+def _stored_settings(run_dir: Path, description: Description) -> dict[str, Any]:
     try:
-        stored = Data.model_validate(yaml.safe_load(file.read_bytes())["data"]).model_dump()
+        return Data.model_validate(yaml.safe_load((run_dir / CONFIG).read_bytes())["data"]).model_dump()
     except (OSError, ValueError, RecursionError, KeyError, TypeError, yaml.YAMLError):
-        stored = newest_notes(run_dir).get("settings", {}).get("data", {})
+        return newest_notes(run_dir).get("settings", {}).get("data", description.data)
+
+
+def _without_absent(data: Data, given: Collection[str]) -> Data:
+    """Whoever was handed a model has their own images, and seldom those that trained it."""
+    for name in [name for name in ("source", "target", "test", "concepts") if name not in given]:
+        try:
+            check_paths(Data(root=data.root, **{name: getattr(data, name)}))
+        except InputError:
+            _log.warning("The run's data.%s, %s, is not here, so it is left out.", name, getattr(data, name))
+            data = data.model_copy(update={name: None})
+    return data if data.source else data.model_copy(update={"source_validation": 0, "source_skew": 1})
+
+
+def _settings(stored: dict[str, Any], changes: dict[str, str], run_dir: Path) -> Data:
     root = changes.get("root", stored.get("root", Data().root))
     given = {name: _from_here(str(value), "." if name == "root" else root) for name, value in changes.items()}
     # The model itself knows its few-shot images, whatever data the report is given.
-    data = Data.model_validate(stored | given | {"shots": 0, "labelled": None, "validation": None})
-    if not data.source and not stored.get("target"):  # a run that adapted without its source has none
-        raise InputError(f"{file} does not say what the model was trained on. Give --source and --target.")
+    unused = {"shots": 0, "labelled": None, "validation": None, "concept_words": None}
+    data = Data.model_validate(stored | given | unused)
+    if not (data.source or data.target or data.test):
+        raise InputError(f"The model in {run_dir} does not say where its images are. Give --source, --target or both.")
     return data
 
 

@@ -15,12 +15,14 @@ from pydantic_core import to_jsonable_python
 
 from trainer.checking import build_config, flatten
 from trainer.config import Config, section_name
+from trainer.config.run import Distributed
 from trainer.errors import InputError
 from trainer.files import write_text
 from trainer.methods import is_users_method, settings_class
 from trainer.recipes import RUN_HEADER
 from trainer.storage.checkpoint_files import newest_notes
 from trainer.storage.run_lock import RunLock
+from trainer.storage.starting_files import starting_checksums
 
 CONFIG = "config.yaml"
 _RESULTS = ("checkpoints/step-*", "model/*", "metrics.json")
@@ -42,7 +44,7 @@ _MAY_CHANGE = (
     "data.root",
     "data.test",
     "network.activation_checkpointing",
-    "distributed.",
+    *(f"distributed.{name}" for name in Distributed.model_fields),
 )
 # Data may move. The fingerprints tell whether it is still the same.
 _DATA_PATHS: tuple[str, ...] = ("data.source", "data.target", "data.labelled", "data.validation", "data.concepts")
@@ -109,7 +111,7 @@ def check_same_experiment(config: Config) -> None:
     changes = [
         f"{key} was {before.get(key)} and is now {now.get(key)}"
         for key in before | now
-        if before.get(key) != now.get(key) and key not in _DATA_PATHS and not key.startswith(free)
+        if before.get(key) != now.get(key) and key not in (*_DATA_PATHS, *free)
     ]
     if changes:
         raise InputError(
@@ -117,6 +119,13 @@ def check_same_experiment(config: Config) -> None:
             f"Choose another --run_dir, or resume that one with its own settings: --config {folder / CONFIG}, "
             "with any edits undone."
         )
+    began_from = newest_notes(folder).get("model", {}).get("starting_checksums", {})
+    for setting, checksum in starting_checksums(config).items() if began_from else ():
+        if began_from.get(setting, checksum) != checksum:
+            raise InputError(
+                f"{folder} holds another experiment: the weights that {setting} names, in {now[setting]}, have changed "
+                "since it began. Choose another --run_dir, or put the earlier ones back."
+            )
 
 
 def _settings_in_results(folder: Path) -> dict[str, Any]:

@@ -17,6 +17,7 @@ from trainer.flags import flag_value
 from trainer.methods import is_users_method, method_files, source_digest
 from trainer.recipe_text import RecipeReader
 from trainer.recipes import resolve
+from trainer.storage.starting_files import starting_checksums
 
 MOST_RUNS = 10_000
 Seeds = Annotated[list[NonNegativeInt], Field(min_length=1)]
@@ -152,6 +153,7 @@ def _folder_name(config: Config) -> str:
     """Named by what is trained: studies share runs, and an edited study or method never shows an old result."""
     settings = config.model_dump(mode="json", exclude_defaults=True, exclude={"run_dir"})
     settings["source"] = source_digest(config.method)
+    settings |= {"files": files} if (files := starting_checksums(config)) else {}
     domains = (Path(str(name)).stem[-24:] for name in (config.data.source, config.data.target) if name)
     words = [section_name(config.method), *domains, f"seed{config.seed}", json_digest(settings)[:10]]
     return re.sub(r"[^\w-]", "_", "-".join(words))
