@@ -22,6 +22,7 @@ from torch import Tensor
 from data_shards import Batch, DataError, ImageSet, eval_batches, eval_pixels, find_images, load_image, open_images
 from data_shards.errors import NoMemoryError
 from data_shards.image_files import upright_rgb
+from data_shards.loaders.reduced import least_size
 from data_shards.names import positions_of
 from trainer.config import TEXT_MODEL
 from trainer.errors import InputError, nearest
@@ -366,16 +367,15 @@ class StoredModel:
 
     def pixels(self, image: Picture) -> Tensor:
         """The model's input for one image: [1, 3, size, size] in 0..1, on the CPU."""
-        side = math.ceil(self.view.size / self.view.crop_fraction)
-        return eval_pixels([self.picture(image, least_size=(side, side))], self.view)
+        return eval_pixels([self.picture(image, least_size([self.view]))], self.view)
 
-    def picture(self, image: Picture, least_size: tuple[int, int] | None = None) -> Image.Image:
+    def picture(self, image: Picture, least: tuple[int, int] | None = None) -> Image.Image:
         """In RGB, with the scale and the bands that the model was trained on."""
         if isinstance(image, Image.Image):
             return upright_rgb(image, self.description.conversion)
         if not isinstance(image, str | os.PathLike):
             raise InputError(f"Give a path or a PIL image, not {type(image).__name__}.")
-        return load_image(Path(image), self.description.conversion, least_size=least_size)
+        return load_image(Path(image), self.description.conversion, least_size=least)
 
     def answers(self, prediction: Prediction) -> list[Answer]:
         answers, names, columns = [], self.concept_names, self.categories

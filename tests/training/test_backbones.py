@@ -94,6 +94,7 @@ def test_features_are_those_that_the_familys_makers_use(tmp_path, family):
     sizes, features_of = FAMILIES[family]
     net = transformers.AutoModel.from_config(transformers.AutoConfig.for_model(family, image_size=32, **sizes)).eval()
     net.save_pretrained(tmp_path)
+    transformers.ViTImageProcessor().save_pretrained(tmp_path)
     net.config.mask_ratio = 0.0
     backbone, images = build_backbone(spec(backbone=str(tmp_path), size=32)).eval(), torch.rand(2, 3, 32, 32)
     torch.testing.assert_close(backbone(images), features_of(net((images - backbone.mean) / backbone.std)))
@@ -102,6 +103,7 @@ def test_features_are_those_that_the_familys_makers_use(tmp_path, family):
 def test_a_model_that_does_not_name_its_pooling_keeps_the_last_hidden_state(task, tmp_path):
     config = transformers.SiglipVisionConfig(image_size=16, **_VIT)
     transformers.SiglipVisionModel(config).save_pretrained(tmp_path / "siglip")
+    transformers.SiglipImageProcessor().save_pretrained(tmp_path / "siglip")
     run(task, tmp_path / "run", {"backbone": tmp_path / "siglip", "network.pooling": "hidden_state", "steps": 1})
     image, file = next(task.glob("test/*/*.png")), tmp_path / "run/model/model.json"
     expected, stored = trainer.load(tmp_path / "run").predict(image), json.loads(file.read_text())

@@ -29,9 +29,9 @@ def test_two_calls_in_one_process_equal_the_command_and_leave_torch_as_it_was(ta
 
 def test_adapt_takes_two_folders(task, tmp_path, dinov2):
     more = {"backbone": dinov2, "data": {"image_size": 32}, "steps": 4, "batch_size": 8}
-    own = {"strategy": "probe", "class_names": "never"}
+    own = {"grouped": False, "class_names": "never"}
     run = trainer.adapt(task / "source", task / "target", adapt=own, run_dir=tmp_path, **more)
-    assert run.metrics["adaptation"]["strategy"] == "probe" and len(run.predict(task / "test")) == 22
+    assert run.description.settings["grouped"] is False and len(run.predict(task / "test")) == 22
 
 
 def test_mistakes_are_exceptions(task, tmp_path):

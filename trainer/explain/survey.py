@@ -49,8 +49,8 @@ class Survey:
 
 
 def head_of(images: ImageSet, count: int) -> ImageSet:
-    """Packing shuffles, so this is a fair sample."""
-    return images.subset(np.arange(min(len(images), count)))
+    """The first images by their hashes: a fair sample, in whatever order the set's domains stand."""
+    return images.subset(np.argsort(images.content_ids, kind="stable")[:count])
 
 
 @torch.no_grad()
@@ -76,7 +76,8 @@ def survey(predictor: StoredModel, images: ImageSet) -> Survey:
     probabilities, concepts, looks = (torch.cat(column) for column in zip(*rows, strict=True))
     outputs = Outputs(probabilities.numpy(), concepts.numpy())
     detailed = (torch.cat(column)[:SAMPLE].cpu().numpy() for column in zip(*details, strict=True))
-    sample = Domain(head_of(images, SAMPLE), outputs.probabilities[:SAMPLE], outputs.concepts[:SAMPLE], *detailed)
+    first = images.subset(np.arange(min(len(images), SAMPLE)))
+    sample = Domain(first, outputs.probabilities[:SAMPLE], outputs.concepts[:SAMPLE], *detailed)
     return Survey(images, outputs, F.normalize(looks - looks.mean(0), dim=1).numpy(), torch.cat(codes), sample)
 
 

@@ -18,7 +18,6 @@ _RESULTS = {
     "source_validation.accuracy": "{:.1%}",
     "target.n": "{:,}",
     "target.calibration_error": "{:.3f}",
-    "adaptation.strategy": "{}",
     "adaptation.verdict": "{}",
     "adaptation.estimated_accuracy": "{:.1%}",
     "selected_step": "{:,}",
