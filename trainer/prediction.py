@@ -41,7 +41,7 @@ from trainer.storage.extras import FAMILIAR, read_extra
 from trainer.storage.model import Description, Verdict
 from trainer.storage.names import Suggestion, read_names, read_suggestions, write_names, write_suggestions
 from trainer.storage.opening import open_model
-from trainer.storage.run_folder import read_metrics
+from trainer.storage.run_folder import holds_run, read_metrics
 from trainer.words.reader import Reader
 
 Picture = str | os.PathLike[str] | Image.Image
@@ -104,6 +104,11 @@ class StoredModel:
     @property
     def run_dir(self) -> Path:
         return self.folder.parent if self.folder.name == "model" else self.folder
+
+    @property
+    def has_run(self) -> bool:
+        """False for a model folder that was copied out of its run."""
+        return holds_run(self.run_dir)
 
     def __fspath__(self) -> str:
         return str(self.run_dir)

@@ -13,11 +13,10 @@ from pydantic import BaseModel, ValidationError
 
 from trainer.config import Data
 from trainer.errors import InputError
-from trainer.recipes import RUN_HEADER
 from trainer.splits import Splits, check_paths, open_splits
-from trainer.storage.checkpoint_files import checkpoints_in, newest_notes
+from trainer.storage.checkpoint_files import newest_notes
 from trainer.storage.model import Description
-from trainer.storage.run_folder import CONFIG
+from trainer.storage.run_folder import CONFIG, holds_run
 
 _log = logging.getLogger(__name__)
 _MEND = "If the data has moved, give --root, --source, --target, --test or --concepts."
@@ -42,7 +41,7 @@ class _Metrics(BaseModel):
 
 def open_run_data(run_dir: Path, description: Description, changes: dict[str, str]) -> RunData:
     """`changes` replaces settings of the run's `data` section."""
-    is_whole_run = bool(checkpoints_in(run_dir / "checkpoints")) or _is_a_runs(run_dir / CONFIG)
+    is_whole_run = holds_run(run_dir)
     data = _settings(_stored_settings(run_dir, description) if is_whole_run else description.data, changes, run_dir)
     metrics = _metrics(run_dir) if is_whole_run else _Metrics()
     if changes and not is_whole_run:
@@ -77,10 +76,6 @@ def open_run_data(run_dir: Path, description: Description, changes: dict[str, st
             _log.warning("The %s images or their labels are not those that the model was trained on.", name)
         return RunData(splits, other, "source" in expected and "source" not in other)
     raise InputError(f"{problems[-1]} {_MEND}")
-
-
-def _is_a_runs(file: Path) -> bool:
-    return file.is_file() and file.read_bytes().startswith(RUN_HEADER.encode())
 
 
 def _stored_settings(run_dir: Path, description: Description) -> dict[str, Any]:

@@ -20,7 +20,7 @@ from trainer.errors import InputError
 from trainer.files import write_text
 from trainer.methods import is_users_method, settings_class
 from trainer.recipes import RUN_HEADER
-from trainer.storage.checkpoint_files import newest_notes
+from trainer.storage.checkpoint_files import checkpoints_in, newest_notes
 from trainer.storage.run_lock import RunLock
 from trainer.storage.starting_files import starting_checksums
 
@@ -62,6 +62,12 @@ def claim(config: Config) -> Iterator[RunLock]:
     lock = RunLock(folder)
     with lock.held():
         yield lock
+
+
+def holds_run(folder: Path) -> bool:
+    file = folder / CONFIG
+    has_settings = file.is_file() and file.read_bytes().startswith(RUN_HEADER.encode())
+    return has_settings or bool(checkpoints_in(folder / "checkpoints"))
 
 
 def stored_config(folder: Path) -> Config | None:
