@@ -24,6 +24,7 @@ from data_shards.errors import NoMemoryError
 from data_shards.image_files import upright_rgb
 from data_shards.loaders.reduced import least_size
 from data_shards.names import positions_of
+from trainer.adaptation.kinds import fair_sample
 from trainer.config import TEXT_MODEL
 from trainer.errors import InputError, nearest
 from trainer.evaluation.familiarity import Familiarity
@@ -278,8 +279,7 @@ class StoredModel:
         reader = text_model if isinstance(text_model, Reader) else Reader(text_model, FeaturePass(self.device))
         phrases = read_vocabulary(None if vocabulary is None else Path(vocabulary), self.class_names, reader)
         phrases = [phrase for phrase in phrases if phrase not in self.concept_names]
-        images = self.image_set(images).without_labels()
-        images = images.subset(np.sort(np.argsort(images.content_ids)[: max(300, 15 * len(self.class_names))]))
+        images = fair_sample(self.image_set(images).without_labels(), max(300, 15 * len(self.class_names)))
         values = self.outputs(images).concepts[:, first:]
         present = values >= (0.5 if self.model.concepts_are_probabilities else np.quantile(values, 0.8, axis=0))
         found = best_phrases(present, reader.images(images), phrases, reader)

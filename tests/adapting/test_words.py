@@ -14,10 +14,10 @@ from sklearn.metrics import roc_auc_score
 import trainer
 from data_shards import open_images
 from tests.support import AWKWARD_CONCEPT, assert_same_state, checkpoints_of, metrics_of, run
+from trainer.adaptation.class_names import are_words, spoken
+from trainer.adaptation.groups import find_groups
 from trainer.cli import main
 from trainer.errors import InputError
-from trainer.objectives.class_names import are_words, read_class_names, spoken
-from trainer.objectives.groups import find_groups
 from trainer.words.concepts import label_with_words
 from trainer.words.naming import best_phrases
 from trainer.words.reader import Reader
@@ -164,28 +164,6 @@ def test_which_names_are_words(names, expected):
 
 def test_names_are_spoken_without_their_numbers():
     assert list(map(spoken, ["001.Black_Tern", "n02084071-dog", "3d printer"])) == ["Black Tern", "dog", "3d printer"]
-
-
-def test_class_names_teach_only_once_they_are_proved(sets):
-    source, target = sets
-    names, unlabelled = source.class_names, target.without_labels()
-    right = read_class_names(names, source, unlabelled, Knowing(sets, {n: [k] for k, n in enumerate(names)}), "auto")
-    assert right.facts["used"] and (right.target.probabilities.argmax(1).numpy() == target.labels).all()
-    confused = Knowing(sets, {name: [k ^ 1] for k, name in enumerate(names)})
-    wrong = read_class_names(names, source, unlabelled, confused, "auto")
-    assert wrong.target is None and "names 0% of 96" in wrong.facts["said"] and confused.seen == len(source)
-    forced = read_class_names(names, source, unlabelled, confused, "always")  # the source shows what each name means
-    assert (forced.target.probabilities.argmax(1).numpy() == target.labels).all()
-    assert (
-        "do not describe" in read_class_names(["n1", "n2", "n3", "n4"], source, unlabelled, None, "auto").facts["said"]
-    )
-
-
-def test_without_the_text_model_adapt_goes_on_unless_it_was_asked_for(task, settings, tmp_path):
-    own = settings | {"data.concept_words": "null", "text_model": tmp_path, "steps": 1}
-    assert "could not be loaded" in run(task, tmp_path / "a", own)["adaptation"]["class_names"]["said"]
-    with pytest.raises(InputError, match=r"text_model: .* could not be loaded"):
-        run(task, tmp_path / "b", own | {"adapt.class_names": "always"})
 
 
 @given(st.integers(2, 40), st.integers(0, 100))

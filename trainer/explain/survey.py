@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from data_shards import Batch, ImageSet
+from trainer.adaptation.kinds import fair_sample
 from trainer.evaluation.outputs import Outputs
 from trainer.features.store import image_keys
 from trainer.models.classifier import Classifier, Prediction
@@ -49,8 +50,8 @@ class Survey:
 
 
 def head_of(images: ImageSet, count: int) -> ImageSet:
-    """The first images by their hashes: a fair sample, in whatever order the set's domains stand."""
-    return images.subset(np.argsort(images.content_ids, kind="stable")[:count])
+    """A fair sample, whose own first rows are one too."""
+    return fair_sample(images, count)
 
 
 @torch.no_grad()

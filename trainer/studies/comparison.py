@@ -18,6 +18,7 @@ _RESULTS = {
     "source_validation.accuracy": "{:.1%}",
     "target.n": "{:,}",
     "target.calibration_error": "{:.3f}",
+    "adaptation.teachers": "{}",
     "adaptation.verdict": "{}",
     "adaptation.estimated_accuracy": "{:.1%}",
     "selected_step": "{:,}",
@@ -40,11 +41,15 @@ def comparison(folders: Sequence[Path]) -> str:
     parts = [["Settings that differ" if rows else "The settings are the same"], *rows, [""], ["Results"]]
     for key, form in _RESULTS.items():
         if any(run.get(key) for run in metrics):
-            parts.append([key, *("-" if run.get(key) is None else form.format(run[key]) for run in metrics)])
+            parts.append([key, *("-" if run.get(key) is None else form.format(_joined(run[key])) for run in metrics)])
     table = tabulate(parts, ["", *map(str, folders)], disable_numparse=True)
     if len({run.get("data.fingerprints.test") for run in metrics} - {None}) > 1:
         table += "\n\nThese runs were not all scored on the same images."
     return table
+
+
+def _joined(value: Any) -> Any:
+    return ", ".join(map(str, value)) if isinstance(value, list) else value
 
 
 def _settings(folder: Path) -> dict[str, Any]:

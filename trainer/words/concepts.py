@@ -12,7 +12,7 @@ from sklearn.metrics import roc_auc_score
 from torch import Tensor
 
 from data_shards import ImageSet
-from trainer.objectives.kinds import some_of_each
+from trainer.adaptation.kinds import some_of_each
 from trainer.words.reader import Reader
 
 _log = logging.getLogger(__name__)
@@ -33,7 +33,10 @@ def label_with_words(images: ImageSet, phrases: Sequence[str], reader: Reader) -
 
     Of a large set only some of each class are scored. The others get their class's value.
     """
-    rows, columns = some_of_each(images.labels), [images.concept_names.index(phrase) for phrase in phrases]
+    rows, columns = (
+        some_of_each(images.labels, images.content_ids),
+        [images.concept_names.index(phrase) for phrase in phrases],
+    )
     texts = F.normalize(reader.texts([*phrases, *_NEUTRAL], TEMPLATES).mean(1), dim=1)
     directions = texts[: len(phrases)] - _backgrounds(phrases, texts)
     logits = (reader.images(images.subset(rows)) @ directions.T).double().numpy() * reader.scale

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from scipy.stats import rankdata
 from torch import Tensor
 
-from trainer.objectives.class_names import are_words, spoken
+from trainer.adaptation.class_names import are_words, spoken
 from trainer.phrases import read_phrases
 from trainer.words.reader import Reader
 
