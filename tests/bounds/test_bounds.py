@@ -86,6 +86,7 @@ def test_an_avif_image_is_read(demo, tmp_path):
 def test_adapt_runs_on_a_foundation_backbone_and_its_model_opens(task, siglip, tmp_path, family):
     net = transformers.AutoModel.from_config(transformers.AutoConfig.for_model(family, **FAMILIES[family])).eval()
     net.save_pretrained(tmp_path / family)
+    transformers.ViTImageProcessor().save_pretrained(tmp_path / family)
     settings = [f"--backbone={tmp_path / family}", f"--run_dir={tmp_path}/run", "--data.image_size=32", "--steps=5"]
     settings += [f"--text_model={siglip}", "--adapt.class_names=always"]
     assert main(["adapt", str(task / "source"), str(task / "target"), f"--data.test={task}/test", *settings]) == 0

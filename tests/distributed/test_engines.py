@@ -37,7 +37,7 @@ UNIFIED |= {"unified.discriminator_width": 16, "views.strong.erase": 0.5, "eval_
 UNLABELLED = UNIFIED | {"data.shots": 0, "unified.start": 0, "unified.sureness": 0.41, "unified.threshold": 0}
 UNLABELLED |= {"unified.wait": 0}
 ADAPT = {"method": "adapt", "optim.lr": 0.003, "precision": "fp32"}
-ADAPT |= {"adapt.lambda_contrast": 0.1, "adapt.strategy": "probe"}  # with these it has every loss
+ADAPT |= {"adapt.lambda_contrast": 0.1}  # with these it has every loss
 ADAPT |= NO_NAMES
 MATCH_ONE_PROCESS = {
     "concept_uda": SGD | {"concept_uda.lambda_d": 2, "concept_uda.randint": 0.3},
@@ -51,7 +51,7 @@ MATCH_ONE_PROCESS = {
     "unified": UNIFIED,
     "unlabelled": UNLABELLED,
     "adapt": SGD | RCE | ADAPT,
-    "words": SGD | ADAPT | {"adapt.class_names": "always", "adapt.strategy": "clusters", "data.balanced": True},
+    "words": SGD | ADAPT | {"adapt.class_names": "always", "data.balanced": True},
     "uncapped": SGD
     | {
         "concept_uda.alignment": "uncapped",

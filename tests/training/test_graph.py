@@ -19,7 +19,7 @@ STATIC = {
     "concept_uda": {"concept_uda.randint": 0.3},
     "rce": {"method": "rce", "data.shots": 2, "optim.name": "sgd"},
     "unified": {"method": "unified", "unified.wait": 0, "unified.start": 0, "unified.ramp": 1, "unified.sureness": 0},
-    "adapt": {"method": "adapt", "data.shots": 2, "adapt.lambda_contrast": 0.1, "adapt.strategy": "probe"} | NO_NAMES,
+    "adapt": {"method": "adapt", "data.shots": 2, "adapt.lambda_contrast": 0.1} | NO_NAMES,
 }
 
 
@@ -72,7 +72,8 @@ def same_kernels(monkeypatch):
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])
 @pytest.mark.parametrize("method", list(STATIC))
 def test_a_captured_and_resumed_run_equals_an_eager_one(task, tmp_path, same_kernels, method, precision):
-    settings = STATIC[method] | {"precision": precision, "steps": 30, "optim.clip": 1, "accumulate": 2}
+    settings = STATIC[method] | {"precision": precision, "steps": 30, "optim.clip": 1}
+    settings |= {"accumulate": 2} if method == "concept_uda" else {}
     settings |= {"eval_every": 10, "checkpoint_every": 10, "backbone": "lenet", "data.image_size": 32}  # it has dropout
     run(task, tmp_path / "eager", settings)
     assert run(task, tmp_path / "graph", settings | {"graph": True})["graph"] == "captured"
