@@ -2,7 +2,8 @@
 
 import importlib
 import logging
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 log = logging.getLogger("data_shards")
@@ -41,6 +42,20 @@ class BrokenImageError(Exception):
 
 class WorkerDied(RuntimeError):
     """A data worker was killed, as when memory runs out."""
+
+
+@contextmanager
+def quietly() -> Iterator[None]:
+    """For trying a reading that may not be the one used."""
+
+    def nothing(_: logging.LogRecord) -> bool:
+        return False
+
+    log.addFilter(nothing)
+    try:
+        yield
+    finally:
+        log.removeFilter(nothing)
 
 
 def import_extra(module: str, extra: str, kind: str) -> Any:

@@ -1,5 +1,6 @@
 """Finding image files and reading their bytes."""
 
+import math
 import os
 import stat
 from collections.abc import Iterable, Iterator, Sequence
@@ -26,22 +27,23 @@ def is_image_name(name: str) -> bool:
     return name.lower().endswith(IMAGE_SUFFIXES)
 
 
-def walk_files(folder: Path) -> Iterator[str]:
-    """The files below a folder, as sorted relative paths, without litter. Links are followed, but not in circles."""
+def walk_files(folder: Path, deepest: float = math.inf, in_order: bool = True) -> Iterator[str]:
+    """The files below a folder, as relative paths, without litter. Links are followed, but not in circles."""
 
     def walk(path: str, prefix: str, above: frozenset[str]) -> Iterator[str]:
-        if (real := os.path.realpath(path)) in above:
+        if (real := os.path.realpath(path)) in above or len(above) > deepest:
             return
         try:
             with os.scandir(path) as scan:
-                entries = sorted((entry for entry in scan if not is_litter(entry.name)), key=lambda entry: entry.name)
+                for entry in sorted(scan, key=lambda entry: entry.name) if in_order else scan:
+                    if is_litter(entry.name):
+                        continue
+                    if entry.is_dir():
+                        yield from walk(entry.path, f"{prefix}{entry.name}/", above | {real})
+                    else:
+                        yield prefix + entry.name
         except OSError as error:
             raise DataError(f"Cannot read the folder {path}: {error.strerror}.") from None
-        for entry in entries:
-            if entry.is_dir():
-                yield from walk(entry.path, f"{prefix}{entry.name}/", above | {real})
-            else:
-                yield prefix + entry.name
 
     return walk(str(folder), "", frozenset())
 

@@ -2,8 +2,10 @@
 
 import csv
 import shlex
-from collections.abc import Sequence
-from dataclasses import dataclass, fields
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, fields, replace
+
+from data_shards.names import BLANKS
 
 COLUMN_SETTINGS = ("image_column", "label_column", "concept_columns", "ignore_columns")
 EACH_VALUE = "::*"
@@ -26,6 +28,8 @@ class Layout:
     present_values: Sequence[str] | None = None
     absent_values: Sequence[str] | None = None
     unknown_values: Sequence[str] | None = None
+    odd_classes: tuple[str, ...] = ()
+    """Cells such as NA and -1 that are known to be classes here. `knowing` sets them."""
 
     def __post_init__(self) -> None:
         for name, value in self.given().items():
@@ -36,10 +40,22 @@ class Layout:
     @staticmethod
     def of(settings: object) -> "Layout":
         """From parsed flags, or anything else that has attributes of the same names."""
-        return Layout(**{field.name: getattr(settings, field.name) for field in fields(Layout)})
+        return Layout(
+            **{field.name: getattr(settings, field.name) for field in fields(Layout) if field.default is None}
+        )
 
     def given(self) -> dict[str, Sequence[str]]:
-        return {name: value for name, value in vars(self).items() if value is not None}
+        return {name: value for name, value in vars(self).items() if value is not None and name != "odd_classes"}
+
+    @property
+    def key(self) -> str:
+        """For the cache. Empty if nothing is set."""
+        return f"{self.given() or ''}{self.odd_classes or ''}"
+
+    def knowing(self, class_names: Iterable[str]) -> "Layout":
+        """A layout under which none of these classes is taken for an unknown label."""
+        odd = {name.casefold() for name in class_names} & {*BLANKS, "-1"} - {""}
+        return replace(self, odd_classes=tuple(sorted({*self.odd_classes, *odd})))
 
     def names(self, setting: str) -> Sequence[str]:
         """What a setting lists; nothing if it is not given."""

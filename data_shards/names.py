@@ -5,6 +5,8 @@ import unicodedata
 from collections import Counter
 from collections.abc import Iterable, Sequence
 
+BLANKS = frozenset({"", "?", "na", "n/a", "#n/a", "nan", "null", "<na>"})
+"""What people and programs write for a value that they do not know."""
 _GAPS = re.compile(r"[\s_]+")
 
 

@@ -68,7 +68,7 @@ def _lock_of(path: Path) -> Path:
     return path.with_name(f".{path.name}.lock")
 
 
-def make_once(path: Path, is_made: Callable[[Path], bool], make: Callable[[], None]) -> bool:
+def make_once(path: Path, is_made: Callable[[Path], bool], make: Callable[[], object]) -> bool:
     """Makes `path` unless it is there, or another process makes it meanwhile. Returns whether this one did."""
     if is_made(path):
         return False

@@ -2,7 +2,7 @@
 
 import contextlib
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -48,11 +48,14 @@ class Inputs:
         with _blaming("concepts"):
             self._table = read_concept_table(table, self._layout) if table else None
 
-    def open(self, setting: str, conversion: Conversion) -> ImageSet:
+    def open(self, setting: str, conversion: Conversion, class_names: Sequence[str] = ()) -> ImageSet:
         """One set, packed if need be. Only the source gets the concept table here."""
+        sources = self._sources.pop(setting)
+        if (layout := self._layout.knowing(class_names)) != self._layout:
+            sources = self._read(setting, _resolve(self.data, setting, layout))
         with _blaming(setting):
             table = self._table if setting == "source" else None
-            return open_sources(self._sources.pop(setting), table, self.data.skip_broken, conversion)
+            return open_sources(sources, table, self.data.skip_broken, conversion)
 
     def with_source_table(self, images: ImageSet, setting: str) -> ImageSet:
         """The source's concept table also scores other domains, if it covers them."""

@@ -4,6 +4,7 @@ from pathlib import Path
 
 from data_shards import DataError
 from data_shards.names import loose, tidy
+from data_shards.sources.headings import heading
 from data_shards.sources.text import numbered_lines
 from trainer.errors import InputError
 
@@ -27,7 +28,7 @@ def read_phrases(file: Path, setting: str, most: int = MOST_PHRASES) -> dict[int
         raise InputError(too_many)
     first: dict[str, int] = {}
     for number, phrase in phrases.items():
-        if not any(map(str.isalnum, phrase)):
+        if not heading(phrase):
             raise InputError(f"{setting}: {file}, line {number}: {phrase[:80]!r} holds no word. Remove it.")
         if (earlier := first.setdefault(loose(phrase), number)) != number:
             raise InputError(f"{setting}: {file}, line {number}: {phrase[:80]!r} repeats line {earlier}. Remove one.")

@@ -150,7 +150,7 @@ def _open_like(source: ImageSet, inputs: Inputs, setting: str, conversion: Conve
     data = inputs.data
     if not getattr(data, setting):
         return None
-    images = inputs.open(setting, conversion)
+    images = inputs.open(setting, conversion, source.class_names)
     if not images.class_names and setting != "target":
         raise InputError(f"data.{setting}: {getattr(data, setting)} has no class labels. Leave it out, or label it.")
     try:

@@ -7,7 +7,8 @@ from pathlib import Path
 import numpy as np
 
 from data_shards.errors import DataError, log
-from data_shards.sources.labels import distinct_rows, whole_number
+from data_shards.sources.cells import whole_number
+from data_shards.sources.labels import distinct_rows
 from data_shards.sources.listing import Concepts, Listing, Source
 from data_shards.sources.paths import locate, normal_path
 from data_shards.sources.text import numbered_lines, read_table, read_text

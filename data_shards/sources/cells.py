@@ -6,10 +6,9 @@ from functools import lru_cache
 
 from data_shards.errors import DataError
 from data_shards.layout import AUTOMATIC, Layout, flag
-from data_shards.names import tidy
+from data_shards.names import BLANKS, tidy
 
 PRESENT, ABSENT, UNKNOWN, INVALID = 1, 0, -1, -2
-BLANKS = frozenset({"", "?", "na", "n/a", "#n/a", "nan", "null", "<na>"})
 _WORDS = {
     **dict.fromkeys(("yes", "y", "true", "t", "present"), PRESENT),
     **dict.fromkeys(("no", "n", "false", "f", "absent"), ABSENT),
@@ -40,6 +39,7 @@ class Coding:
     """The usual concept values, with the user's own over them."""
 
     def __init__(self, layout: Layout = AUTOMATIC) -> None:
+        self.odd_classes = layout.odd_classes
         given: dict[str | float, int] = {}
         for setting, meaning in (("present_values", PRESENT), ("absent_values", ABSENT), ("unknown_values", UNKNOWN)):
             for cell in layout.names(setting):

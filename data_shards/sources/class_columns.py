@@ -9,7 +9,7 @@ from data_shards.errors import UndecidedClassesError, log, some_of
 from data_shards.file_search import is_image_name
 from data_shards.layout import EACH_VALUE, Layout, flag
 from data_shards.names import in_natural_order
-from data_shards.sources.cells import BLANKS, INVALID, PRESENT, Coding, number, whole_number
+from data_shards.sources.cells import INVALID, PRESENT, Coding, number, whole_number
 from data_shards.sources.concept_columns import holds_concept, is_yes_or_no
 from data_shards.sources.headings import (
     CIRCUMSTANCE_HEADINGS,
@@ -17,16 +17,18 @@ from data_shards.sources.headings import (
     CLASS_NUMBER_HEADINGS,
     SUBJECT_HEADINGS,
     VAGUE_CLASS_HEADINGS,
+    heading,
     is_among,
     is_bookkeeping,
     matching,
 )
-from data_shards.sources.labels import check_distinct_names, concept_values, number_classes, same_classes
+from data_shards.sources.labels import check_distinct_names, concept_values, is_class, number_classes, same_classes
 from data_shards.sources.text import Table
 
 _NEARLY_ALL = 0.9
 # The apostrophe by which our own tables keep a spreadsheet from running a class such as +ve as a formula.
 _SHIELDED = re.compile(r"^'(?=[=+@-])")
+_COMPUTED = re.compile(r"[01]?[.,][0-9]{4,}%?|[0-9]{1,3}[.,][0-9]{2,}%")
 _NO_CLASS_HEADINGS = ("unlabeled", "unlabelled")
 
 
@@ -43,7 +45,7 @@ def class_columns(table: Table, paths: int, layout: Layout, coding: Coding) -> l
     if table.column(["x"]) not in (None, paths):
         taken.update(table.columns(["y"]))  # a coordinate
     for names in ((*CLASS_HEADINGS, *CLASS_NUMBER_HEADINGS), SUBJECT_HEADINGS):
-        if found := [i for i in table.columns(names) if i not in taken and _known_values(table, i)]:
+        if found := [i for i in table.columns(names) if i not in taken and _known_values(table, i, coding)]:
             _check_agree(table, found)
             return found[:1]
     if layout.label_column:  # the column is another table's, and this one is unlabelled
@@ -59,13 +61,21 @@ def class_columns(table: Table, paths: int, layout: Layout, coding: Coding) -> l
     return []
 
 
+def is_predictions(table: Table) -> bool:
+    """Whether `predict` wrote the table. No person gives a confidence to so many decimals."""
+    if not {"label", "confidence"} <= set(map(heading, table.header)):
+        return False
+    column = [*map(heading, table.header)].index("confidence")
+    return any(map(_COMPUTED.fullmatch, table.cells(column)))
+
+
 def read_classes(table: Table, columns: Sequence[int], coding: Coding) -> tuple[np.ndarray, tuple[str, ...]]:
     """Labels and class names. A one-hot row without any class is unlabelled."""
     if len(columns) == 1:
-        labels, names = number_classes(table.cells(columns[0]), table.path)
-        if not any(map(_SHIELDED.match, names)):
-            return labels, names
-        return number_classes([_SHIELDED.sub("", cell) for cell in table.cells(columns[0])])
+        cells: Collection[str] = table.cells(columns[0])
+        if any(map(_SHIELDED.match, set(cells))):
+            cells = list(map(unshielded, cells))
+        return number_classes(cells, table.path, coding.odd_classes)
     check_distinct_names(table, table.names(columns))
     chosen = np.full(len(table.rows), -1)
     for column in columns:
@@ -80,8 +90,12 @@ def read_classes(table: Table, columns: Sequence[int], coding: Coding) -> tuple[
     return np.array([*(label_of.get(name, -1) for name in table.header), -1])[chosen], class_names
 
 
-def _known_values(table: Table, column: int) -> dict[str, int]:
-    return {cell: count for cell, count in table.cells(column).counts().items() if cell.casefold() not in BLANKS}
+def unshielded(cell: str) -> str:
+    return _SHIELDED.sub("", cell)
+
+
+def _known_values(table: Table, column: int, coding: Coding) -> dict[str, int]:
+    return {cell: count for cell, count in table.cells(column).counts().items() if is_class(cell, coding.odd_classes)}
 
 
 def _check_agree(table: Table, columns: Sequence[int]) -> None:
@@ -146,7 +160,7 @@ def _one_hot_columns(table: Table, free: Sequence[int], coding: Coding) -> list[
 
 def _could_be_classes(table: Table, column: int, coding: Coding) -> bool:
     """Whether a column repeats several names or whole numbers."""
-    counts = _known_values(table, column)
+    counts = _known_values(table, column, coding)
     # Grades of which most are 0 look like a concept with slips.
     has_grades = any((whole_number(cell) or 0) > 1 and coding.meaning(cell) == INVALID for cell in counts)
     if is_among(table.header[column], CIRCUMSTANCE_HEADINGS) or (

@@ -7,15 +7,24 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 import numpy as np
 
 from data_shards.errors import log, some_of
+from data_shards.file_search import is_image_name
 from data_shards.layout import EACH_VALUE, Layout, flag
 from data_shards.names import in_natural_order, loose
 from data_shards.sources.cells import ABSENT, INVALID, PRESENT, UNKNOWN, USUAL_CODING, Coding, is_prose, number
-from data_shards.sources.headings import NAMES_SHOWN, SUBJECT_HEADINGS, is_among, is_bookkeeping, matching
-from data_shards.sources.labels import check_distinct_names, concept_values
+from data_shards.sources.headings import (
+    CIRCUMSTANCE_HEADINGS,
+    NAMES_SHOWN,
+    SUBJECT_HEADINGS,
+    is_among,
+    is_bookkeeping,
+    matching,
+)
+from data_shards.sources.labels import check_distinct_names, concept_values, number_classes, same_classes
 from data_shards.sources.listing import Concepts
 from data_shards.sources.text import Table
 
 MAX_CATEGORIES = 50
+_FEW_ROWS = 5
 
 ConceptColumns = Mapping[int, Sequence[str]]
 """Each chosen column's categories; a column of yes or no has none."""
@@ -33,11 +42,16 @@ def concept_columns(
     for column in open_to_it:
         if _has_kinds_of_presence(table, column, coding):
             chosen[column] = _categories(table, column, coding)
-        elif holds_concept(table, column, coding) or (only_concepts and not _holds_remarks(table, column)):
+        elif holds_concept(table, column, coding) or (only_concepts and not _holds_text(table, column, coding)):
             chosen[column] = ()
-    if only_concepts and not chosen:  # nothing else can be meant
-        columns = (i for i in open_to_it if not is_among(table.header[i], SUBJECT_HEADINGS))
-        chosen = {i: _categories(table, i, coding) for i in columns if _holds_categories(table, i, coding)}
+    # In a table of images without any concept, text more likely says where and how they were taken.
+    if only_concepts or chosen:
+        passed = SUBJECT_HEADINGS if only_concepts else (*SUBJECT_HEADINGS, *CIRCUMSTANCE_HEADINGS)
+        texts = [i for i in open_to_it if i not in chosen and not is_among(table.header[i], passed)]
+        texts = [i for i in texts if _holds_categories(table, i, coding)]
+        if chosen:  # else nothing else can be meant
+            texts = [i for i in texts if _describes(table, i, taken, coding, only_concepts)]
+        chosen = dict(sorted((chosen | {i: _categories(table, i, coding) for i in texts}).items()))
     _warn_of_near_misses(table, [column for column in free if column not in chosen], coding)
     return chosen
 
@@ -117,9 +131,21 @@ def _holds_categories(table: Table, column: int, coding: Coding) -> bool:
     return (are_names and 1 < len(cells) <= MAX_CATEGORIES) or _has_kinds_of_presence(table, column, coding)
 
 
-def _holds_remarks(table: Table, column: int) -> bool:
+def _describes(table: Table, column: int, taken: Collection[int], coding: Coding, only_concepts: bool) -> bool:
+    """Whether a column of text holds categories, and not remarks, files or other names for the classes."""
+    counts = _known(table, column, coding)
+    if any(map(is_image_name, counts)):
+        return False
+    if len(counts) == counts.total():  # a table of a few classes has no room for repeats
+        return only_concepts and len(counts) <= _FEW_ROWS and not any(" " in cell for cell in counts)
+    labels = number_classes(table.cells(column))[0]
+    others = (i for i in taken if len(table.cells(i).counts()) <= 2 * MAX_CATEGORIES)
+    return not any(same_classes(labels, number_classes(table.cells(i))[0]) for i in others)
+
+
+def _holds_text(table: Table, column: int, coding: Coding) -> bool:
     filled = [cell for cell in table.cells(column).counts() if cell]
-    return bool(filled) and all(map(is_prose, filled))
+    return (bool(filled) and all(map(is_prose, filled))) or _holds_categories(table, column, coding)
 
 
 def _categories(table: Table, column: int, coding: Coding) -> tuple[str, ...]:
@@ -142,6 +168,11 @@ def _warn_of_near_misses(table: Table, unused: Sequence[int], coding: Coding) ->
     if others := table.names(column for column in named if not is_bookkeeping(table.header[column])):
         log.warning(
             "%s: %s do not hold yes or no, and are not read as concepts. For a group::value concept for each value "
-            "of a column, list it with the others in %s; for other words for yes and no, give %s",
-            *(table.path, some_of(others, NAMES_SHOWN), flag("concept_columns"), flag("present_values")),
+            "of a column, name it beside the others in %s; for other words for yes and no, give %s",
+            *(
+                table.path,
+                some_of(others, NAMES_SHOWN),
+                flag("concept_columns", others[0] + EACH_VALUE, "*"),
+                flag("present_values"),
+            ),
         )

@@ -1,5 +1,6 @@
 """Concept tables with a row for each class or each image, joined to a set by name."""
 
+import re
 from array import array
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
@@ -12,6 +13,7 @@ from data_shards.errors import DataError, UnmatchedTableError, log, some_of
 from data_shards.layout import AUTOMATIC, Layout, flag
 from data_shards.names import loose, positions_of
 from data_shards.sources.cells import Coding, concept_value, whole_number
+from data_shards.sources.class_columns import is_predictions
 from data_shards.sources.concept_columns import concept_columns, is_yes_or_no, read_concept_columns
 from data_shards.sources.headings import (
     CLASS_HEADINGS,
@@ -26,8 +28,9 @@ from data_shards.sources.labels import class_numbers, is_first_row
 from data_shards.sources.listing import Concepts
 from data_shards.sources.paths import normal_path, same_object
 from data_shards.sources.tables import ignored_in, path_column
-from data_shards.sources.text import Table, read_table, some_lines
+from data_shards.sources.text import Table, numbered_lines, read_table, some_lines
 
+PREDICATE_MATRIX = "predicate-matrix-binary.txt"
 _NO_ROW = -1
 
 
@@ -106,8 +109,12 @@ class ConceptTable:
 
 def read_concept_table(path: Path, layout: Layout = AUTOMATIC) -> ConceptTable:
     """A table by image if a column holds paths, else by class. Its other columns are the concepts."""
+    if path.name == PREDICATE_MATRIX:
+        return _read_predicates(path)
     named = (*layout.names("image_column"), *layout.names("label_column"))
     whole = read_table(path, (*PATH_HEADINGS, *CLASS_HEADINGS, *named))
+    if is_predictions(whole):
+        raise DataError(f"{path} holds a model's predictions, which are never read as labels. Give the true concepts.")
     table, coding = whole.without(matching(whole.header, layout.names("ignore_columns"))), Coding(layout)
     empty = DataError(
         f"{path} holds no concepts. It needs a header like 'class,striped,round' and rows below it, with commas, "
@@ -140,6 +147,22 @@ def read_concept_table(path: Path, layout: Layout = AUTOMATIC) -> ConceptTable:
     lines = array("q", compress(table.rows.lines, kept))
     kept_concepts = replace(concepts, values=concepts.values[kept])
     return ConceptTable(path, paths is not None, list(compress(keys, kept)), lines, kept_concepts)
+
+
+def _read_predicates(path: Path) -> ConceptTable:
+    """Animals with Attributes keeps a bare matrix, and the names of its rows and columns in two numbered lists."""
+    classes, names = (
+        [re.sub(r"^\d+\s+", "", line) for _, line in numbered_lines(path.with_name(name))]
+        for name in ("classes.txt", "predicates.txt")
+    )
+    rows = {line: text.split() for line, text in numbered_lines(path)}
+    for line, cells in rows.items():
+        if len(cells) != len(names) or not set(cells) <= {"0", "1"}:
+            raise DataError(f"{path}, line {line}: predicates.txt asks for {len(names)} values of 0 or 1. Mend it.")
+    if len(rows) != len(classes):
+        raise DataError(f"{path} has {len(rows)} rows, but classes.txt has {len(classes)}. Get a whole copy.")
+    log.info("%s: concepts by class, named by classes.txt and predicates.txt", path)
+    return ConceptTable(path, False, classes, list(rows), Concepts.named(names, np.array([*rows.values()], np.int8)))
 
 
 def _class_column(table: Table) -> int:

@@ -1,6 +1,7 @@
 """The names that people give their columns."""
 
 import re
+import unicodedata
 from collections.abc import Iterable, Sequence
 
 NAMES_SHOWN = 60
@@ -34,8 +35,8 @@ CIRCUMSTANCE_HEADINGS = ("camera", "site", "location", "age", "sex", "year", "li
 
 
 def heading(cell: str) -> str:
-    """A column's name, without case, spaces or punctuation."""
-    return re.sub(r"[\W_]+", "", cell.casefold())
+    """A column's name, without case, spaces or punctuation. A name that is only emoji keeps them."""
+    return re.sub(r"[\W_]+", "", cell.casefold()) or "".join(c for c in cell if unicodedata.category(c) == "So")
 
 
 def is_among(cell: str, names: Iterable[str]) -> bool:
@@ -47,7 +48,11 @@ _BOOKKEEPING = frozenset(map(heading, (*CLASS_HEADINGS, *CLASS_NUMBER_HEADINGS, 
 
 def is_bookkeeping(cell: str) -> bool:
     """Whether a heading says that its column is no concept, even if it holds only 0 and 1."""
-    return heading(cell) in _BOOKKEEPING or bool(re.search(r"[ _.-](?i:id)$|[a-z]I[dD]$", cell))
+    return heading(cell) in _BOOKKEEPING or is_id(cell)
+
+
+def is_id(cell: str) -> bool:
+    return bool(re.search(r"[ _.-](?i:id)$|[a-z]I[dD]$", cell))
 
 
 def matching(header: Sequence[str], names: Iterable[str]) -> list[int]:

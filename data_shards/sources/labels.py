@@ -11,11 +11,8 @@ import numpy as np
 
 from data_shards.errors import DataError, log, some_of
 from data_shards.layout import EACH_VALUE, flag
-from data_shards.names import in_natural_order, loose
-from data_shards.sources.cells import BLANKS, INVALID, USUAL_CODING, Coding, number
-from data_shards.sources.cells import concept_value as concept_value
-from data_shards.sources.cells import is_prose as is_prose
-from data_shards.sources.cells import whole_number as whole_number
+from data_shards.names import BLANKS, in_natural_order, loose
+from data_shards.sources.cells import INVALID, USUAL_CODING, Coding, number, whole_number
 from data_shards.sources.headings import heading
 from data_shards.sources.listing import Concepts
 from data_shards.sources.text import Table
@@ -66,16 +63,25 @@ def class_numbers(cells: Collection[str]) -> dict[str, int]:
     return {cell: value for cell, value in numbers.items() if not _THOUSANDS.fullmatch(cell)}
 
 
-def number_classes(cells: Collection[str], file: Path | str | None = None) -> tuple[np.ndarray, tuple[str, ...]]:
+def is_class(cell: str, odd_classes: Collection[str]) -> bool:
+    return cell.casefold() not in BLANKS or cell.casefold() in odd_classes
+
+
+def number_classes(
+    cells: Collection[str], file: Path | str | None = None, odd_classes: Collection[str] = ()
+) -> tuple[np.ndarray, tuple[str, ...]]:
     """Labels and class names from a column. Spellings that differ only in case are one class; blank is unknown.
 
     Given the `file`, it says which spellings it joined and which it took for unknown.
     """
     counts = Counter(cells)
     numbers = class_numbers(counts)
+    # Nobody labels one class and leaves the rest unknown, or counts down past the mark for unknown.
+    is_signed = set(numbers.values()) == {-1, 1} and set(counts) - {""} == set(numbers)
+    counts_minus_one = "-1" in odd_classes or is_signed or min(numbers.values(), default=0) < -1
     spellings: dict[str, list[str]] = {}
     for cell, _ in counts.most_common():
-        if cell.casefold() not in BLANKS and numbers.get(cell) != -1:
+        if is_class(cell, odd_classes) and (counts_minus_one or numbers.get(cell) != -1):
             spellings.setdefault(str(numbers[cell]) if cell in numbers else loose(cell), []).append(cell)
     by_name = {
         re.sub(r"[.,eE].*", "", alike[0]) if alike[0] in numbers else alike[0]: alike for alike in spellings.values()

@@ -42,7 +42,7 @@ def read_list(file: Path, folders: Sequence[Path], layout: Layout = AUTOMATIC) -
         row = cells.index("")
         path = next(islice(fields.paths, row, None))
         raise DataError(f"{file}, line {rows.lines[row]}: {path!r} has no label, but others do. Add it; -1 is unknown.")
-    labels, class_names = number_classes(cells, file)
+    labels, class_names = number_classes(cells, file, layout.knowing(set(map(folder_of, fields.paths))).odd_classes)
     folder, names = find_files(file, rows.lines, list(fields.paths), folders)
     kept = is_first_row(file, rows.lines, names, labels.__getitem__)
     names, labels = list(compress(names, kept)), labels[kept]
@@ -61,8 +61,7 @@ def read_list(file: Path, folders: Sequence[Path], layout: Layout = AUTOMATIC) -
 
 def list_headings(file: Path) -> list[str]:
     """The numbers by which the settings may name this list's fields."""
-    entries = islice(_entries(file, []), _PROBED_LINES)
-    most = max((len(_GAP.split(start)) + len(fields_after(rest)) for _, (start, rest) in entries), default=0)
+    most = max((len(_GAP.split(start)) + len(fields_after(rest)) for _, (start, rest) in _entries(file, [])), default=0)
     return [str(number + 1) for number in range(most)]
 
 

@@ -3,12 +3,14 @@
 import os
 import posixpath
 import re
-from collections.abc import Sequence
-from functools import cache
+from collections import Counter, defaultdict
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from functools import cache, cached_property
 from pathlib import Path
 
 from data_shards.errors import DataError, log, some_of
-from data_shards.file_search import is_image_name
+from data_shards.file_search import is_image_name, walk_files
 from data_shards.names import loose
 
 USUAL_FOLDERS = (
@@ -29,6 +31,7 @@ USUAL_FOLDERS = (
 # Office-Home's lists call its last domain Real; the archives do not.
 _OTHER_NAMES = {"real": ("real world", "realworld"), "real world": ("real", "realworld")}
 _LEVELS_ABOVE = 3
+_LEVELS_BELOW = 3
 _PROBES = 40
 _DEEPEST = 64
 
@@ -69,6 +72,8 @@ def find_files(
     finder = _best(file, finders, _spread(paths))
     if finder is None and (moved := _without_foreign_start(file, paths, finders)):
         finder, paths = moved
+    if finder is None and (below := _Below(file).locate(paths)):
+        return below
     # Probing a few is quick; all are tried only for a list whose images are nearly all absent.
     if (finder := finder or _best(file, finders, paths)) is None:
         if _is_absolute(paths[0]):
@@ -91,6 +96,20 @@ def finds_any(written: Sequence[str], folders: Sequence[Path]) -> bool:
     return any(finder.find(normal_path(path)) for finder in finders for path in written)
 
 
+def columns_naming_images(file: Path, columns: Mapping[int, Sequence[str]], folders: Sequence[Path]) -> list[int]:
+    """The columns of which most of the given cells name an image, each another."""
+    finders, below = [_Finder(folder) for folder in folders if folder.is_dir()], _Below(file)
+
+    def names_images(paths: set[str], count: int) -> bool:
+        if any(2 * sum(is_image_name(finder.find(path) or "") for path in paths) > count for finder in finders):
+            return True
+        return 2 * sum(bool(below.places_of(path)) for path in paths) > count
+
+    return [
+        i for i, cells in columns.items() if names_images({normal_path(cell) for cell in cells if cell}, len(cells))
+    ]
+
+
 def same_object(new: str, old: str) -> str:
     """`new`, without a second copy in memory if it equals `old`."""
     return old if new == old else new
@@ -109,6 +128,8 @@ def _best(file: Path, finders: Sequence["_Finder"], probes: Sequence[str]) -> "_
     probe, name = next((path, name) for path in probes if (name := best.find(path)))
     for rival in rivals:
         if (other := rival.find(probe)) and (rival.folder / other).resolve() != (best.folder / name).resolve():
+            if best.folder not in (file.absolute().parent, file.absolute().with_suffix("")):
+                raise _two_folders(file, [best.folder, rival.folder])
             log.warning(
                 "%s: its images are taken from %s, but %s has files of the same names. For those, start the paths "
                 "with that folder",
@@ -133,6 +154,13 @@ def _without_foreign_start(
 
 def _is_absolute(path: str) -> bool:
     return path.startswith("/") or bool(re.match(r"[A-Za-z]:/", path))
+
+
+def _two_folders(file: Path, folders: Sequence[Path]) -> DataError:
+    return DataError(
+        f"{file}: its images could be those in any of {some_of(map(str, folders))}. Start the paths with the right "
+        "folder, or move the table into it."
+    )
 
 
 def _leaves(file: Path, line: int, written: str) -> DataError:
@@ -187,3 +215,43 @@ class _Finder:
             if is_image_name(name):
                 similar.setdefault(loose(name.rpartition(".")[0]), []).append(name)
         return exact, similar
+
+
+class _Below:
+    """The images in any folder near a table's own, by the ends of their paths."""
+
+    def __init__(self, file: Path) -> None:
+        self.file, self.folder = file, file.absolute().parent
+
+    @cached_property
+    def _by_name(self) -> dict[str, list[str]]:
+        by_name = defaultdict(list)
+        with suppress(DataError):  # a folder that cannot be read is not one that the table means
+            for path in filter(is_image_name, walk_files(self.folder, _LEVELS_BELOW)):
+                name = loose(path.rpartition("/")[2])
+                by_name[name].append(path)
+                by_name[name.rpartition(".")[0]].append(path)
+        return by_name
+
+    def places_of(self, path: str) -> dict[str, str]:
+        """Each folder from which the path leads to an image, and that image."""
+        *folders, name = map(loose, path.split("/"))
+        places = {}
+        for found in self._by_name.get(name, ()):
+            parts = found.split("/")
+            if (start := len(parts) - 1 - len(folders)) >= 0 and list(map(loose, parts[start:-1])) == folders:
+                places["".join(f"{part}/" for part in parts[:start])] = found
+        return places
+
+    def locate(self, paths: Sequence[str]) -> tuple[Path, list[str]] | None:
+        """In the one folder that has all that are there, or else wherever each has its only namesake."""
+        places = list(map(self.places_of, paths))
+        counts = Counter(place for options in places for place in options)
+        if not (found := sum(map(bool, places))):
+            return None
+        if len(whole := [place for place, count in counts.items() if count == found]) == 1:
+            names = (options.get(whole[0], whole[0] + path) for options, path in zip(places, paths, strict=True))
+            return self.folder / whole[0], [name.removeprefix(whole[0]) for name in names]
+        if rivals := whole or next((options for options in places if len(options) > 1), None):
+            raise _two_folders(self.file, [self.folder / place for place in rivals])
+        return self.folder, [next(iter(options.values()), path) for options, path in zip(places, paths, strict=True)]

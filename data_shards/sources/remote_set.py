@@ -1,28 +1,48 @@
-"""Brings the cache's copy of a packed set into line with the set at its address."""
+"""Keeps the cache's copy of a packed set in line with the set at its address."""
 
 import tempfile
-from collections.abc import Callable
 from pathlib import Path
+from urllib.parse import urlsplit
 
+from data_shards.damage import is_sound
 from data_shards.manifest import DAMAGE_MARK, MANIFEST_FILE, SAMPLES_FILE, Manifest
-from data_shards.storage import checksum, unwritable
+from data_shards.sources.download import UnreachableError, ask_version, download, warn_of_unchecked
+from data_shards.storage import checksum, copy_of, make_once, other_copies, remove_other_copies, unwritable
 
 
-def fetch_set(folder: Path, fetch: Callable[[str, Path, str | None], Path]) -> None:
-    """Fetches the files that are missing or damaged. `fetch` takes a name, where to put it, and its SHA-256."""
+def fetch_set(url: str) -> Path:
+    """The folder of the set as the server has it now, or of the last copy if no server answers."""
+    parts, any_copy = urlsplit(url), copy_of("downloads", url, "")
+
+    def address(name: str) -> str:
+        return parts._replace(path=f"{parts.path.removesuffix(MANIFEST_FILE).rstrip('/')}/{name}").geturl()
+
+    if copies := [copy / MANIFEST_FILE for copy in other_copies(any_copy) if (copy / MANIFEST_FILE).is_file()]:
+        try:
+            ask_version(address(MANIFEST_FILE))
+        except UnreachableError as error:
+            warn_of_unchecked(url, error)
+            return max(copies, key=lambda manifest: manifest.stat().st_mtime_ns).parent
     try:
-        folder.mkdir(parents=True, exist_ok=True)
+        any_copy.parent.mkdir(parents=True, exist_ok=True)
         # A folder of this process's own, since another node may be fetching the same set.
-        with tempfile.TemporaryDirectory(prefix=".", dir=folder) as own:
-            fetched = fetch(MANIFEST_FILE, Path(own, MANIFEST_FILE), None)
-            for name, sha256 in _checksums(fetched).items():
-                if (folder / name).exists() and checksum(folder / name) != sha256:
-                    (folder / name).unlink(missing_ok=True)
-                fetch(name, folder / name, sha256)
-            fetched.replace(folder / MANIFEST_FILE)
-        (folder / DAMAGE_MARK).unlink(missing_ok=True)
+        with tempfile.TemporaryDirectory(prefix=".", dir=any_copy.parent) as own:
+            manifest = download(address(MANIFEST_FILE), Path(own, MANIFEST_FILE))
+            folder = copy_of("downloads", url, checksum(manifest))
+
+            def fetch_missing_and_damaged() -> None:
+                for name, sha256 in _checksums(manifest).items():
+                    if (folder / name).exists() and checksum(folder / name) != sha256:
+                        (folder / name).unlink(missing_ok=True)
+                    download(address(name), folder / name, ("sha256", sha256))
+                manifest.replace(folder / MANIFEST_FILE)
+                (folder / DAMAGE_MARK).unlink(missing_ok=True)
+
+            make_once(folder, is_sound, fetch_missing_and_damaged)
     except OSError as error:
-        raise unwritable(folder, error) from None
+        raise unwritable(any_copy.parent, error) from None
+    remove_other_copies(folder)
+    return folder
 
 
 def _checksums(manifest_file: Path) -> dict[str, str]:

@@ -4,6 +4,8 @@ import difflib
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import cache
+from itertools import islice
 from pathlib import Path
 
 from data_shards.errors import DataError, some_of
@@ -11,18 +13,20 @@ from data_shards.file_search import is_image_name, is_litter, walk_files
 from data_shards.layout import AUTOMATIC, Layout
 from data_shards.manifest import MANIFEST_FILE, SAMPLES_FILE, is_packed
 from data_shards.sources import birds, demo, digits, shards, skincon
+from data_shards.sources.archives import unpacked_folder
 from data_shards.sources.folder_tables import own_table_headings
-from data_shards.sources.folders import read_folder, read_unlabelled_folder
+from data_shards.sources.folders import read_class_folders, read_folder, read_unlabelled_folder
 from data_shards.sources.headings import CLASS_HEADINGS, CLASS_NUMBER_HEADINGS, PATH_HEADINGS, SUBJECT_HEADINGS, heading
 from data_shards.sources.listing import Source
 from data_shards.sources.lists import list_headings, read_list
+from data_shards.sources.parquet import image_columns, parquet_source
 from data_shards.sources.paths import image_folders
 from data_shards.sources.records import spaced_header
 from data_shards.sources.tables import UNLABELLED_PARTS, read_image_table, table_headings
-from data_shards.sources.text import first_lines
+from data_shards.sources.text import TABLE_SUFFIXES, first_lines
 from data_shards.storage import RECEIPTS_FOLDER, cache_folder
 
-_TABLE_SUFFIXES = (".csv", ".tsv", ".tab")
+_ILLUSTRATIONS = 3
 _LIST_SUFFIXES = (".txt", ".lst", ".list", "")
 
 
@@ -83,7 +87,7 @@ def resolve(spec: str, root: Path | None, layout: Layout = AUTOMATIC) -> Source:
     if not spec.strip():
         raise DataError("The data's path is empty. Give a folder, a list, a table, shards or a named set.")
     if re.match(r"pipe:|[A-Za-z][A-Za-z0-9+]*://", spec):
-        return shards.url_source(spec)
+        return shards.url_source(spec, layout)
     try:
         return _resolve_local(spec, [root.absolute()] if root else [], layout)
     except (OSError, RuntimeError) as error:
@@ -106,7 +110,7 @@ def _resolve_local(spec: str, roots: list[Path], layout: Layout) -> Source:
     if path:
         return _recognise(path, part or None, roots, layout)
     if re.search(r"[{}*]", spec) and (tars := shards.local_tars(spec, places)):
-        return shards.tar_source(tars)
+        return shards.tar_source(tars, layout)
     raise DataError(_not_found(name or spec, places))
 
 
@@ -115,7 +119,9 @@ def _named(named: NamedSet, part: str, path: Path | None, roots: list[Path], pla
     for folder in (place / inner for place in places for inner in named.folders):
         if named.holds(folder):
             return named.open(folder, part, roots)
-    if path and (path.is_file() or any(is_image_name(name) or _is_tar(name) for name in walk_files(path))):
+    if path and (
+        path.is_file() or any(is_image_name(name) or _is_tar(name) or _is_parquet(name) for name in walk_files(path))
+    ):
         return None
     if named.downloadable:
         return named.open((roots[0] if roots else cache_folder() / "downloads") / named.name, part, roots)
@@ -139,31 +145,44 @@ def _recognise(path: Path, part: str | None, roots: Sequence[Path], layout: Layo
 
 
 def _recognise_folder(folder: Path, part: str | None, roots: Sequence[Path], layout: Layout) -> Source:
-    identity = f"{layout.given() or ''}{folder.resolve()}"
-    if part in UNLABELLED_PARTS:
-        return Source(f"{identity}:unlabelled", lambda: read_unlabelled_folder(folder))
-    if part and (folder / part).is_dir():
+    identity = f"{layout.key}{folder.resolve()}"
+    if part and part not in UNLABELLED_PARTS and (folder / part).is_dir():
         return _recognise(folder / part, None, roots, layout)
     if part == "folders":
-        return Source(f"{identity}:folders", lambda: read_folder(folder, use_table=False))
+        return Source(f"{identity}:folders", lambda: read_class_folders(folder))
     if (folder / RECEIPTS_FOLDER).is_dir():
         raise DataError(f"{folder} is only partly packed. Run the same pack command again to finish it.")
     if (folder / SAMPLES_FILE).exists():
         raise DataError(f"{folder} has lost its {MANIFEST_FILE}. Copy or pack the set again.")
-    names = sorted(path.name for path in folder.iterdir() if not is_litter(path.name))
-    tars = [folder / name for name in names if _is_tar(name)]
-    if tars and not any(map(is_image_name, walk_files(folder))):
-        return _without_parts(shards.tar_source(tars), folder, part)
+    if others := _files_unless_images(folder):
+        if tars := [folder / name for name in others if _is_tar(name) and "/" not in name]:
+            if part in UNLABELLED_PARTS:
+                part, layout = None, replace(layout, label_column=())
+            return _without_parts(shards.tar_source(tars, layout), folder, part)
+        if files := [folder / name for name in others if _is_parquet(name) and image_columns(folder / name)]:
+            return parquet_source(folder, files, part, layout)
+    if part in UNLABELLED_PARTS:
+        return Source(f"{identity}:unlabelled", lambda: read_unlabelled_folder(folder))
     source = Source(identity, lambda: read_folder(folder, layout), headings=lambda: own_table_headings(folder, layout))
     return _without_parts(source, folder, part)
 
 
 def _recognise_file(file: Path, part: str | None, roots: Sequence[Path], layout: Layout) -> Source:
     suffix, folders = file.suffix.lower(), image_folders(file, roots)
-    identity = f"{layout.given() or ''}{' '.join(map(str, roots))} {file.resolve()}"
-    if _is_tar(file.name):
-        return _without_parts(shards.tar_source([file]), file, part)
-    if suffix in _TABLE_SUFFIXES or (suffix in _LIST_SUFFIXES and _has_table_header(file, layout)):
+    identity = f"{layout.key}{' '.join(map(str, roots))} {file.resolve()}"
+    if suffix == ".zip" or _is_tar(file.name):
+        inner = cache(lambda: _recognise(unpacked_folder(file), part, (), layout))
+        if suffix != ".zip" and not part:
+            return shards.tar_source([file], layout, lambda: inner().read())
+        return Source(
+            f"{identity}:{part or ''}",
+            lambda: inner().read(),
+            lambda: [file],
+            headings=lambda: (inner().headings or list)(),
+        )
+    if _is_parquet(file.name) and image_columns(file):
+        return parquet_source(file.parent, [file], part, layout)
+    if suffix in TABLE_SUFFIXES or (suffix in _LIST_SUFFIXES and _has_table_header(file, layout)):
         return Source(
             f"{identity}:{part or ''}",
             lambda: read_image_table(file, folders, part, layout),
@@ -177,9 +196,21 @@ def _recognise_file(file: Path, part: str | None, roots: Sequence[Path], layout:
     if is_image_name(file.name):
         raise DataError(f"{file} is a single image. Give the folder that holds the images.")
     raise DataError(
-        f"{file} is not a kind of file that can be read. Give a folder, a list (.txt), a table (.csv, .tsv) or "
-        "shards (.tar); save a spreadsheet as CSV, and unpack an archive."
+        f"{file} is not a kind of file that can be read. Give a folder, a list (.txt), a table (.csv, .xlsx, "
+        ".parquet, .jsonl), a .zip or a .tar; save another spreadsheet as CSV, and unpack another archive."
     )
+
+
+def _files_unless_images(folder: Path) -> list[str]:
+    """The files of a folder that may be a set of tars or Parquet files. Such a set has at most a few pictures."""
+    pictures = len(list(islice(filter(is_image_name, walk_files(folder, in_order=False)), _ILLUSTRATIONS + 1)))
+    return (
+        [name for name in walk_files(folder) if not pictures or _is_parquet(name)] if pictures <= _ILLUSTRATIONS else []
+    )
+
+
+def _is_parquet(name: str) -> bool:
+    return name.lower().endswith(".parquet")
 
 
 def _is_tar(name: str) -> bool:

@@ -17,6 +17,7 @@ _CELLS_AT_ONCE = 2**16
 _ROWS_AT_ONCE = 4096
 _FEW_VALUES = 100
 _MANY_VALUES = 5000
+_TURNS = 16
 
 
 class Column(Collection[str]):
@@ -41,17 +42,20 @@ class Column(Collection[str]):
         return any(cell == own for own in self)
 
     def counts(self) -> Counter[str]:
-        """How often each value occurs. A column of thousands of values is judged by its start."""
+        """How often each value occurs. A column of thousands of values is judged by blocks from all over it."""
         if self._counts is not None:
             return self._counts
         counts: Counter[str] = Counter()
-        for block in self._blocks:
-            counts.update(block.split(_BETWEEN_CELLS))
-            if len(counts) > _MANY_VALUES:
-                break
+        for start in range(_TURNS):
+            for block in self._blocks[start::_TURNS] if len(counts) <= _MANY_VALUES else ():
+                counts.update(block.split(_BETWEEN_CELLS))
         if len(counts) <= _FEW_VALUES:
             self._counts = counts
         return counts
+
+    def spread(self, count: int) -> list[str]:
+        """About so many cells, evenly from top to bottom."""
+        return list(islice(self, 0, None, max(1, len(self) // count)))
 
     def where(self, kept: Sequence[bool]) -> "Column":
         column, cells = Column(), compress(self, kept)

@@ -12,29 +12,33 @@ import shutil
 import tarfile
 import zlib
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import cache, lru_cache
 from pathlib import Path
 from urllib.parse import urlsplit
 
 from braceexpand import braceexpand
 
-from data_shards.damage import is_sound
-from data_shards.errors import DataError, log
+from data_shards.errors import DataError, log, some_of
 from data_shards.file_search import is_image_name, is_litter
-from data_shards.manifest import MANIFEST_FILE, PackedSet, is_packed
-from data_shards.sources.download import download, shown
+from data_shards.layout import Layout, flag
+from data_shards.manifest import PackedSet, is_packed
+from data_shards.sources.archives import unpacked
+from data_shards.sources.download import download_if_changed, shown
+from data_shards.sources.headings import matching
 from data_shards.sources.labels import number_classes
 from data_shards.sources.listing import Concepts, Listing, Member, Source, origin_of, printable
 from data_shards.sources.remote_set import fetch_set
-from data_shards.storage import cache_folder, make_once, written_atomically
+from data_shards.sources.typed_tables import cell_text
+from data_shards.storage import cache_folder
 
 TAR_SUFFIXES = (".tar", ".tar.gz", ".tgz")
 MAX_SHARDS = 100_000
 _LABEL_SUFFIXES = ("cls", "cls2", "class", "label")
-_LABEL_FIELDS = ("label", "cls", "class")
+_LABEL_FIELDS = ("label", "cls", "class", "class name", "label name", "category")
 _MAX_ANNOTATION_BYTES = 2**20
 # The cache answers for tars without reading them, so this must change whenever their labels are read differently.
-_READER = "labels-2"
+_READER = "labels-3"
 
 
 def packed_source(identity: str, folder: Callable[[], Path]) -> Source:
@@ -58,13 +62,17 @@ def local_tars(pattern: str, places: Sequence[Path]) -> list[Path]:
     return []
 
 
-def tar_source(paths: Sequence[Path]) -> Source:
-    """Local tar files."""
-    identity = " ".join([_READER, *(str(path.resolve()) for path in paths)])
-    return Source(identity, lambda: _tar_listing(paths, origin_of(paths[0].parent)), lambda: paths)
+def tar_source(paths: Sequence[Path], layout: Layout, as_folder: Callable[[], Listing] | None = None) -> Source:
+    """Local tar files. One that has folders and no labels is an archive, which `as_folder` reads."""
+
+    def read() -> Listing:
+        return _tar_listing(paths, origin_of(paths[0].parent), layout, as_folder)
+
+    identity = " ".join([_READER, layout.key, *(str(path.resolve()) for path in paths)])
+    return Source(identity, read, lambda: paths, headings=lambda: list(_scan(paths[0], layout).fields))
 
 
-def url_source(url: str) -> Source:
+def url_source(url: str, layout: Layout) -> Source:
     """Tar files at an address with a brace pattern, or a packed set at the address of its folder or manifest."""
     if not re.match(r"https?://", url, re.IGNORECASE):
         raise DataError(f"{url!r}: only http and https addresses are read, and no command is run. Copy the files here.")
@@ -74,19 +82,21 @@ def url_source(url: str) -> Source:
     except ValueError as error:
         raise DataError(f"{url!r} is not a valid address ({error}).") from None
     if len(urls) == 1 and not paths[0].lower().endswith(TAR_SUFFIXES):
-        return packed_source(url, lambda: _fetch_packed(url))
+        return packed_source(url, lambda: fetch_set(url))
 
+    kept = [_kept_at(one) / _file_name(path) for one, path in zip(urls, paths, strict=True)]
+
+    @cache
     def files() -> list[Path]:
-        return [download(one, _kept_at(one) / _file_name(path)) for one, path in zip(urls, paths, strict=True)]
+        download_if_changed(urls, kept)
+        return kept
 
-    def read() -> Listing:
-        try:
-            return _tar_listing(files(), posixpath.dirname(shown(urls[0])))
-        except _DamagedTarError as error:
-            error.path.unlink(missing_ok=True)  # our own copy; kept, it would hide the mended shard
-            raise
-
-    return Source(f"{_READER} {_kept_at(url).name} {shown(url)}", read, files)
+    return Source(
+        f"{_READER} {layout.key} {_kept_at(url).name} {shown(url)}",
+        lambda: _tar_listing(files(), posixpath.dirname(shown(urls[0])), layout),
+        files,
+        headings=lambda: list(_scan(files()[0], layout).fields),
+    )
 
 
 def _expanded(pattern: str) -> list[str]:
@@ -109,17 +119,6 @@ def _file_name(url_path: str) -> str:
     return re.sub(r"[^\w.-]", "_", posixpath.basename(url_path)).lstrip(".")[-100:] or "shard.tar"
 
 
-def _fetch_packed(url: str) -> Path:
-    parts, folder = urlsplit(url), _kept_at(url)
-    base = parts.path.removesuffix(MANIFEST_FILE).rstrip("/")
-
-    def fetch(name: str, into: Path, sha256: str | None = None) -> Path:
-        return download(parts._replace(path=f"{base}/{name}").geturl(), into, ("sha256", sha256) if sha256 else None)
-
-    make_once(folder, is_sound, lambda: fetch_set(folder, fetch))
-    return folder
-
-
 def _packed_listing(pack: PackedSet, files: Sequence[str] | None = None) -> Listing:
     manifest, columns = pack.manifest, pack.columns
     # Or packing anew would give damaged images sound checksums.
@@ -134,10 +133,12 @@ def _packed_listing(pack: PackedSet, files: Sequence[str] | None = None) -> List
     return Listing(manifest.origin, names, images, columns["label"][rows], class_names, concepts, tuple(manifest.notes))
 
 
-class _DamagedTarError(DataError):
-    def __init__(self, path: Path, cause: object) -> None:
-        super().__init__(f"{path} is truncated or is not a tar file ({cause}). Get a whole copy.")
-        self.path = path
+@dataclass
+class _Content:
+    images: dict[str, Member] = field(default_factory=dict)
+    labels: dict[str, str] = field(default_factory=dict)
+    fields: dict[str, None] = field(default_factory=dict)
+    """The keys of the samples' JSON, in order."""
 
 
 @dataclass(frozen=True)
@@ -148,31 +149,38 @@ class _Sample:
     label: str | None
 
 
-def _tar_listing(paths: Sequence[Path], origin: str) -> Listing:
+def _tar_listing(
+    paths: Sequence[Path], origin: str, layout: Layout, as_folder: Callable[[], Listing] | None = None
+) -> Listing:
     folder = paths[0].parent
     if is_packed(folder):  # some of our own shards: their manifest knows the names of classes and concepts
         pack = PackedSet(folder)
         if set(paths) <= {folder / shard.file for shard in pack.manifest.shards}:
             return _packed_listing(pack, [path.name for path in paths])
-    samples = [sample for path in paths for sample in _samples(path)]
+    samples: list[_Sample] = []
+    for path in paths:
+        content = _scan(path, layout)
+        samples += _samples(path, content)
     bare = [sample for sample in samples if sample.label is None]
     if 0 < len(bare) < len(samples):
         raise DataError(
             f"{bare[0].shard}: the sample {bare[0].name!r} has no label, but others do. Add it; -1 is unknown."
         )
-    if bare:
-        log.info("%s has no .cls or .json labels, so its images are unlabelled; unpack a tar of class folders", origin)
-    labels, class_names = number_classes([sample.label or "" for sample in samples], origin)
+    if as_folder and len(bare) == len(samples) and any("/" in sample.name for sample in samples):
+        return as_folder()
+    if bare and layout.label_column != ():
+        choice = f" If one of {some_of(content.fields)} is the class, give {flag('label_column')}." * bool(
+            content.fields
+        )
+        log.warning("%s has no .cls or .json labels, so its images are unlabelled.%s", origin, choice)
+    labels, class_names = number_classes([sample.label or "" for sample in samples], origin, layout.odd_classes)
     names = [printable(f"{sample.shard.name}/{sample.name}") for sample in samples]
     return Listing(origin, names, [sample.image for sample in samples], labels, class_names, Concepts.none(len(names)))
 
 
-def _samples(path: Path) -> Iterator[_Sample]:
+def _samples(path: Path, content: _Content) -> Iterator[_Sample]:
     """Pairs images with labels by key, wherever in the tar they lie."""
-    try:
-        images, labels = _scan(path, _uncompressed(path))
-    except (tarfile.TarError, EOFError, OSError, zlib.error) as error:
-        raise _DamagedTarError(path, str(error).splitlines()[0].rstrip(":")) from None
+    images, labels = content.images, content.labels
     used: dict[str, str] = {}
     for name, image in images.items():
         folder, _, file = name.rpartition("/")
@@ -186,9 +194,18 @@ def _samples(path: Path) -> Iterator[_Sample]:
         raise DataError(f"{path}: the sample {orphans[0]!r} has a label but no image. Write each sample whole.")
 
 
-def _scan(path: Path, plain: Path) -> tuple[dict[str, Member], dict[str, str]]:
-    images: dict[str, Member] = {}
-    labels: dict[str, str] = {}
+def _scan(path: Path, layout: Layout) -> _Content:
+    try:
+        return _content(path, _uncompressed(path), layout)
+    except (tarfile.TarError, EOFError, OSError, zlib.error) as error:
+        cause = str(error).splitlines()[0].rstrip(":")
+        raise DataError(f"{path} is truncated or is not a tar file ({cause}). Get a whole copy.") from None
+
+
+def _content(path: Path, plain: Path, layout: Layout) -> _Content:
+    content = _Content()
+    images, labels = content.images, content.labels
+    chosen: dict[str, str] = {}
     with plain.open("rb") as file, tarfile.open(fileobj=file, mode="r:") as tar:
         for member in tar:
             name = posixpath.normpath(member.name)
@@ -202,26 +219,38 @@ def _scan(path: Path, plain: Path) -> tuple[dict[str, Member], dict[str, str]]:
                     raise DataError(f"{path} holds {name!r} twice. Give each sample its own key.")
                 images[name] = Member(str(plain), member.offset_data, member.size)
             elif suffix in (*_LABEL_SUFFIXES, "json") and member.size <= _MAX_ANNOTATION_BYTES:
-                label = _label(os.pread(file.fileno(), member.size, member.offset_data), suffix, path, name)
-                if label is not None and (suffix != "json" or key not in labels):
-                    labels[key] = label
+                fields = _fields(os.pread(file.fileno(), member.size, member.offset_data), suffix, path, name)
+                content.fields |= dict.fromkeys(filter(None, fields))
+                if (named := _field_among(tuple(fields), tuple(layout.names("label_column")))) is not None:
+                    chosen[key] = fields[named]
+                elif "" in fields:
+                    labels[key] = fields[""]
+                elif (usual := _field_among(tuple(fields), _LABEL_FIELDS)) is not None:
+                    labels.setdefault(key, fields[usual])
         # tarfile stops without a word at a cut between two members; a whole tar ends in a block of zeros.
         if os.pread(file.fileno(), tarfile.BLOCKSIZE, tar.offset) != bytes(tarfile.BLOCKSIZE):
             raise EOFError("its end is missing")
-    return images, labels
+    content.labels = {} if layout.label_column == () else chosen or labels
+    return content
 
 
-def _label(data: bytes, suffix: str, path: Path, name: str) -> str | None:
+@lru_cache(maxsize=256)
+def _field_among(fields: tuple[str, ...], names: tuple[str, ...]) -> str | None:
+    return next((fields[i] for name in names for i in matching(fields, [name])), None)
+
+
+def _fields(data: bytes, suffix: str, path: Path, name: str) -> dict[str, str]:
+    """The plain values of a JSON member, or a label member's text under no name."""
     try:
         if suffix != "json":
             if not (text := data.decode().strip()).isprintable():
                 raise ValueError("not text")
-            return text
+            return {"": text}
         fields = json.loads(data)
     except (ValueError, RecursionError) as error:
         raise DataError(f"{path}: cannot read {name!r} ({error}). Write labels as text.") from None
-    values = [fields.get(field) for field in _LABEL_FIELDS] if isinstance(fields, dict) else []
-    return next((str(value) for value in values if isinstance(value, str | int | float)), None)
+    items = fields.items() if isinstance(fields, dict) else ()
+    return {key: cell_text(value) for key, value in items if key and not isinstance(value, list | dict)}
 
 
 def _uncompressed(path: Path) -> Path:
@@ -229,11 +258,12 @@ def _uncompressed(path: Path) -> Path:
     with path.open("rb") as file:
         if file.read(2) != b"\x1f\x8b":
             return path.absolute()
-    plain = _kept_at(f"{path.resolve()} {path.stat().st_size} {path.stat().st_ctime_ns}").with_suffix(".tar")
 
-    def unpack() -> None:
-        with gzip.open(path) as source, written_atomically(plain) as target:
-            shutil.copyfileobj(source, target)
+    def unpack(folder: Path) -> None:
+        with gzip.open(path) as source, (folder / "plain.tar").open("wb") as target:
+            try:
+                shutil.copyfileobj(source, target)
+            except gzip.BadGzipFile as error:  # an OSError, which must not pass for a full disk
+                raise EOFError(error) from None
 
-    make_once(plain, Path.is_file, unpack)
-    return plain
+    return unpacked(path, unpack) / "plain.tar"

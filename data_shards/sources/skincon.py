@@ -5,7 +5,8 @@ from pathlib import Path
 
 import numpy as np
 
-from data_shards.sources.labels import concept_value, distinct_rows, read_concepts, whole_number
+from data_shards.sources.cells import concept_value, whole_number
+from data_shards.sources.labels import distinct_rows, read_concepts
 from data_shards.sources.listing import Concepts, Listing, Source
 from data_shards.sources.paths import locate
 from data_shards.sources.text import read_table

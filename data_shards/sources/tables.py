@@ -1,20 +1,21 @@
 """A CSV or TSV table with a row for each image: its path, and perhaps its class and concepts."""
 
+import re
 from collections.abc import Collection, Sequence
 from dataclasses import replace
-from itertools import chain, compress, islice
+from itertools import chain, compress
 from pathlib import Path, PurePosixPath
+from typing import NamedTuple
 
 import numpy as np
 
-from data_shards.errors import DataError, log, plain, some_of
+from data_shards.errors import DataError, UndecidedClassesError, log, plain, some_of
 from data_shards.file_search import is_image_name
 from data_shards.layout import AUTOMATIC, Layout, flag
 from data_shards.names import loose
 from data_shards.sources.cells import Coding
-from data_shards.sources.class_columns import class_columns, read_classes
-from data_shards.sources.concept_columns import concept_columns, read_concept_columns
-from data_shards.sources.concept_columns import is_yes_or_no as is_yes_or_no
+from data_shards.sources.class_columns import class_columns, is_predictions, read_classes, unshielded
+from data_shards.sources.concept_columns import concept_columns, is_yes_or_no, read_concept_columns
 from data_shards.sources.copies import read_originals
 from data_shards.sources.headings import (
     ADVICE_HEADINGS,
@@ -22,16 +23,19 @@ from data_shards.sources.headings import (
     NAMES_SHOWN,
     PART_HEADINGS,
     PATH_HEADINGS,
+    is_id,
     matching,
 )
 from data_shards.sources.labels import is_first_row
+from data_shards.sources.list_fields import folder_of
 from data_shards.sources.listing import Listing
-from data_shards.sources.paths import find_files, normal_path
+from data_shards.sources.paths import columns_naming_images, find_files, normal_path
 from data_shards.sources.rows import Rows
 from data_shards.sources.text import Table, read_table, some_lines
 
 UNLABELLED_PARTS = ("unlabelled", "unlabeled")
 _PROBED_ROWS = 20
+_SHORT_NUMBER = re.compile(r"[0-9]{0,5}")
 _ID_HEADINGS = ("id", "name", "image id")
 
 
@@ -39,22 +43,35 @@ def read_image_table(
     file: Path, folders: Sequence[Path], part: str | None = None, layout: Layout = AUTOMATIC
 ) -> Listing:
     """Reads a table whose images lie in one of `folders`. `part` keeps the rows of one split or domain."""
-    listing, account = listing_and_account(file, folders, part, layout)
-    log.info("%s", account)
-    return listing
+    reading = table_reading(file, folders, part, layout)
+    log.info("%s", reading.account)
+    return reading.listing
 
 
-def listing_and_account(file: Path, folders: Sequence[Path], part: str | None, layout: Layout) -> tuple[Listing, str]:
-    """The table's images, and a line that says how they were read."""
+class Reading(NamedTuple):
+    listing: Listing
+    account: str
+    """A line that says how the table was read."""
+    is_one_hot: bool
+
+
+def table_reading(file: Path, folders: Sequence[Path], part: str | None, layout: Layout) -> Reading:
     whole = _with_header(read_table(file, (*PATH_HEADINGS, *layout.names("image_column"))))
     asked_for = matching(whole.header, (*layout.names("label_column"), *layout.names("image_column")))
     advice = set(matching(whole.header, ADVICE_HEADINGS)) - set(asked_for)
-    table, coding = whole.without([*advice, *matching(whole.header, layout.names("ignore_columns"))]), Coding(layout)
+    table = whole.without([*advice, *matching(whole.header, layout.names("ignore_columns"))])
     if part in UNLABELLED_PARTS and not _is_in_part(table, part).any():
         part, layout = None, replace(layout, label_column=())
-    if (paths := path_column(table, layout)) is None and (paths := table.column(_ID_HEADINGS)) is None:
-        problem = f"no column holds image paths; there are {some_of(table.header)}"
-        raise table.error(table.header_line, f"{problem}. Name that column 'path', or give {flag('image_column')}")
+    if is_predictions(whole):
+        if layout.label_column != ():
+            raise UndecidedClassesError(
+                f"{file} holds a model's predictions, which are never read as labels. For its images alone, write "
+                f"{file}:unlabelled; if you have checked every row, remove the column 'confidence'."
+            )
+        layout = replace(layout, concept_columns=())
+    paths = _image_column(table, folders, layout)
+    guesses = (unshielded(cell) for i in matching(whole.header, ADVICE_HEADINGS[:1]) for cell in set(whole.cells(i)))
+    coding = Coding(layout.knowing({*guesses, *map(folder_of, table.cells(paths))}))
     # Columns are judged on all rows, so that every part of a table has the same concepts.
     classes = class_columns(table, paths, layout, coding)
     columns = concept_columns(table, {paths, *classes}, layout, coding)
@@ -82,7 +99,36 @@ def listing_and_account(file: Path, folders: Sequence[Path], part: str | None, l
         *([f"{len(table.rows):,} of {len(whole.rows):,} rows are of the part {part!r}"] if part else []),
         ignored_in(whole, used),
     ]
-    return listing, f"{file}: {'; '.join(account)}"
+    return Reading(listing, f"{file}: {'; '.join(account)}", len(classes) > 1)
+
+
+def _image_column(table: Table, folders: Sequence[Path], layout: Layout) -> int:
+    """Where no cell ends like an image, the column whose cells are the names of images nearby."""
+    named = path_column(table, layout)
+    cells = {i: column.spread(_PROBED_ROWS) for i, column in enumerate(table.rows.columns)}
+    if named is not None and (layout.image_column or any(map(is_image_name, cells[named]))):
+        return named
+    likeliest = table.column(_ID_HEADINGS) if named is None else named
+    if likeliest is not None and columns_naming_images(table.path, {likeliest: cells[likeliest]}, folders):
+        return likeliest
+    # Row numbers, grades and coordinates would fit any files that are numbered.
+    telling = {
+        i: own for i, own in cells.items() if is_id(table.header[i]) or not all(map(_SHORT_NUMBER.fullmatch, own))
+    }
+    fitting = columns_naming_images(table.path, telling, folders)
+    if len({tuple(cells[i]) for i in fitting}) > 1:
+        raise _two_image_columns(table, fitting)
+    if (found := fitting[0] if fitting else likeliest) is None:
+        problem = f"no column holds image paths; there are {some_of(table.header)}"
+        raise table.error(table.header_line, f"{problem}. Name that column 'path', or give {flag('image_column')}")
+    return found
+
+
+def _two_image_columns(table: Table, columns: Sequence[int]) -> DataError:
+    return DataError(
+        f"{table.path}: each of {some_of(table.names(columns))} could name the images. "
+        f"Choose one, as in {flag('image_column', table.header[columns[0]])}."
+    )
 
 
 def _originals(folder: Path, names: Sequence[str]) -> dict[int, int]:
@@ -110,18 +156,15 @@ def table_headings(file: Path, layout: Layout) -> list[str]:
 
 def path_column(table: Table, layout: Layout = AUTOMATIC) -> int | None:
     """The column of image paths: by its heading where that agrees with its cells, else by its cells."""
-    start = [list(islice(column, _PROBED_ROWS)) for column in table.rows.columns]
+    probes = [column.spread(_PROBED_ROWS) for column in table.rows.columns]
     if not (likely := matching(table.header, layout.names("image_column"))):
-        by_cells = [i for i, cells in enumerate(start) if any(map(is_image_name, cells))]
-        by_cells = [i for i in by_cells if not any("://" in cell for cell in start[i])] or by_cells
+        by_cells = [i for i, cells in enumerate(probes) if any(map(is_image_name, cells))]
+        by_cells = [i for i in by_cells if not any("://" in cell for cell in probes[i])] or by_cells
         named = [i for i in table.columns(PATH_HEADINGS) if not is_yes_or_no(table, i)]
         likely = [i for i in named if i in by_cells] or by_cells or named[:1]
     # A path and a file name of the same images are one reading.
-    if len({tuple(PurePosixPath(normal_path(cell)).name for cell in start[i]) for i in likely}) > 1:
-        raise DataError(
-            f"{table.path}: each of {some_of(table.names(likely))} could name the images. "
-            f"Choose one, as in {flag('image_column', table.header[likely[0]])}."
-        )
+    if len({tuple(PurePosixPath(normal_path(cell)).name for cell in probes[i]) for i in likely}) > 1:
+        raise _two_image_columns(table, likely)
     return next(iter(likely), None)
 
 

@@ -10,10 +10,12 @@ import numpy as np
 
 from data_shards.errors import DataError, some_of
 from data_shards.file_search import is_image_name
-from data_shards.sources.headings import heading as heading
+from data_shards.sources.headings import heading
 from data_shards.sources.records import HEAD_ROWS, delimiter_of, header_row, is_comment, records, spaced_header
 from data_shards.sources.rows import Column, Row, Rows
+from data_shards.sources.typed_tables import WORKBOOK_SUFFIXES, json_rows, parquet_rows, workbook_rows
 
+TABLE_SUFFIXES = (".csv", ".tsv", ".tab", ".jsonl", ".parquet", *WORKBOOK_SUFFIXES)
 MAX_TEXT_BYTES = 512 * 2**20
 MAX_LINE_LENGTH = 2**22
 _HEAD_LINES = 300
@@ -29,7 +31,7 @@ def read_lines(path: Path) -> Iterator[str]:
         with path.open("rb") as raw:
             start = raw.read(4)
         if start in _SPREADSHEET_STARTS:
-            raise DataError(f"{path} is a spreadsheet or an archive, not text. Save it as CSV UTF-8, or unpack it.")
+            raise DataError(f"{path} is a spreadsheet or an archive, not text. Save it as .xlsx or as CSV UTF-8.")
         with path.open(encoding=json.detect_encoding(start)) as file:
             for number, line in enumerate(file, start=1):
                 line = line.replace("\ufeff", "").replace("\0", "").rstrip("\x1a")
@@ -120,13 +122,13 @@ class Table:
 
 
 def read_table(path: Path, key_names: Collection[str], most_rows: int | None = None) -> Table:
-    """A delimited table. Its header is the first row with one of `key_names`, or else the first full row."""
-    keys, start_of_file = set(map(heading, key_names)), first_lines(path)
-    delimiter = delimiter_of(start_of_file, keys)
+    """A table of any kind. Its header is the first row with one of `key_names`, or else the first full row."""
+    keys = set(map(heading, key_names))
+    all_rows, spaced = _rows(path, keys)
     passed_over: list[int] = []
 
     def uncommented() -> Iterator[Row]:
-        for line, cells in records(path, read_lines(path), delimiter):
+        for line, cells in all_rows:
             if is_comment(cells):
                 passed_over.append(line)
             else:
@@ -135,7 +137,6 @@ def read_table(path: Path, key_names: Collection[str], most_rows: int | None = N
     rows = uncommented()
     if not (head := list(islice(rows, HEAD_ROWS))):
         raise DataError(f"{path} is empty. It needs a header and a row for each image or class.")
-    spaced = spaced_header(start_of_file)
     start = next(i for i, row in enumerate(head) if row[0] == spaced) if spaced else header_row(head, keys)
     passed_over += [line for line, _ in head[:start]]
     (header_line, written), first_rows = head[start], head[start + 1 :]
@@ -151,12 +152,24 @@ def read_table(path: Path, key_names: Collection[str], most_rows: int | None = N
             elif any(cells[width:]) or any(header[len(cells) :]):
                 raise DataError(
                     f"{path}, line {line}: {len(cells)} cells where the header on line {header_line} has {width}. "
-                    f"Give every row all its cells, and quote any that holds {delimiter!r}."
+                    "Give every row all its cells, and quote any that holds the mark between them."
                 )
             else:
                 yield line, cells[:width] + [""] * (width - len(cells))
 
     return Table(path, header_line, header, Rows.of(islice(body(), most_rows), width), sorted(passed_over))
+
+
+def _rows(path: Path, keys: set[str]) -> tuple[Iterable[Row], int | None]:
+    """The rows that are not empty, and the header's line if only spaces part the cells."""
+    if (suffix := path.suffix.lower()) in WORKBOOK_SUFFIXES:
+        return workbook_rows(path, keys), None
+    if suffix == ".parquet":
+        return (row for row in parquet_rows(path) if any(row[1])), None
+    if suffix == ".jsonl":
+        return json_rows(path, read_lines(path)), None
+    start = first_lines(path)
+    return records(path, read_lines(path), delimiter_of(start, keys)), spaced_header(start)
 
 
 def _lacks_first_heading(header: list[str], rows: Sequence[Row], keys: set[str]) -> bool:

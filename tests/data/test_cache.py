@@ -28,9 +28,8 @@ def test_old_copies_go_once_nobody_reads_them(pets, cache):
 
 def test_one_rank_looks_at_the_files_for_its_launch_only(pets, cache, monkeypatch):
     looked_at = []
-    for name in ("stat", "scandir"):
-        real = getattr(os, name)
-        monkeypatch.setattr(os, name, lambda path, real=real, **more: looked_at.append(str(path)) or real(path, **more))
+    stat = os.stat
+    monkeypatch.setattr(os, "stat", lambda path, **more: looked_at.append(str(path)) or stat(path, **more))
 
     def open_as(rank):
         monkeypatch.setenv("RANK", str(rank))

@@ -1,5 +1,6 @@
 import gzip
 import io
+import os
 import shutil
 import tarfile
 
@@ -42,10 +43,28 @@ def test_a_compressed_shard(theirs):
 
 
 def test_shards_by_url_are_retried_and_fetched_once(theirs, server, contents):
+    for file in theirs.iterdir():
+        os.utime(file, (1e9, 1e9))
     server.faults += [503, "cut"]
-    for _ in range(2):
-        assert contents(open_images(server.url + "/part-{00..01}.tar?token=abc")) == THEIR_LABELS
+    assert contents(open_images(server.url + "/part-{00..01}.tar?token=abc")) == THEIR_LABELS
     assert server.requests == {"/part-00.tar?token=abc": 3, "/part-01.tar?token=abc": 1}
+    server.faults += ["cut"] * 2  # only the headers are read
+    assert contents(open_images(server.url + "/part-{00..01}.tar?token=abc")) == THEIR_LABELS
+    assert server.requests.total() == 6
+
+
+@pytest.mark.parametrize("spec", ["/a.tar", "/set/"])
+def test_a_set_that_was_replaced_on_its_server_is_fetched_again(server, tmp_path, picture, encoded, caplog, spec):
+    for label in "12":
+        tar = write_tar(server.folder / "a.tar", [("a.jpg", encoded(picture(0))), ("a.cls", label.encode())])
+        shutil.rmtree(server.folder / "set", ignore_errors=True)
+        pack(tar, server.folder / "set")
+        assert open_images(server.url + spec).class_names == (label,)
+    server.faults.append(503)
+    assert open_images(server.url + spec).class_names == ("2",) and "last downloaded" in caplog.text
+    server.faults.append(404)
+    with pytest.raises(DataError, match="HTTP 404"):
+        open_images(server.url + spec)
 
 
 def test_a_failed_download_says_why_and_hides_the_token(server):

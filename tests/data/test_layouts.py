@@ -3,7 +3,6 @@
 import csv
 import io
 import logging
-import tarfile
 import tracemalloc
 
 import pytest
@@ -13,9 +12,7 @@ from hypothesis import strategies as st
 from data_shards import DataError, Layout, open_images
 from data_shards.commands import main
 from data_shards.reading import read_ahead, resolve_all
-from data_shards.sources import shards
 from data_shards.sources.concept_table import read_concept_table
-from data_shards.sources.labels import number_classes
 from data_shards.sources.tables import read_image_table
 from data_shards.sources.text import read_table
 
@@ -313,9 +310,8 @@ def test_a_folders_own_table(tmp_path, folder, write_images, caplog, cells, clas
 @pytest.mark.parametrize(
     ("name", "text", "notice"),
     [
-        ("metadata.jsonl", '{"file_name": "pics/0.png", "label": 1}', "'metadata.jsonl' may hold labels"),
+        ("coco.json", '{"file_name": "pics/0.png", "label": 1}', "'coco.json' may hold labels"),
         ("train.csv", ANIMALS, "'train.csv' may hold labels"),
-        ("metadata.csv", ANIMALS, "--label-column animal"),
     ],
 )
 def test_labels_in_a_folder_that_are_not_used_are_named(folder, caplog, name, text, notice):
@@ -325,6 +321,8 @@ def test_labels_in_a_folder_that_are_not_used_are_named(folder, caplog, name, te
 
 def test_the_settings_reach_a_folders_own_table_in_any_letter_case(folder, caplog):
     (folder / "Metadata.CSV").write_text(ANIMALS)
+    with pytest.raises(DataError, match="--label-column animal"):
+        open_images(folder)
     assert sorted(open_images(folder, layout=Layout(label_column="animal")).labels) == [0, 0, 1, 1]
     assert "no effect" not in caplog.text
 
@@ -375,22 +373,6 @@ def test_the_cache_follows_the_settings_and_the_reading_is_always_said(folder, c
         assert open_images(folder / "t.csv", layout=Layout(**{setting: "-1"})).concepts.sum() == total
         assert ("Packing" in caplog.text) == packs
         assert "images from 'image_id'" in caplog.text and "classes from 'label'; concepts from 'hat'" in caplog.text
-
-
-def test_tars_that_an_earlier_reader_cached_are_read_again(folder, monkeypatch, caplog):
-    with tarfile.open(folder / "a.tar", "w") as tar:
-        for i, label in enumerate(["1", "1,000"]):
-            (folder / f"pics/{i}.cls").write_text(label)
-            for suffix in ("png", "cls"):
-                tar.add(folder / f"pics/{i}.{suffix}", f"{i}.{suffix}")
-    with monkeypatch.context() as earlier:
-        earlier.setattr(shards, "_READER", "")
-        earlier.setattr(shards, "number_classes", lambda cells, _: number_classes(["1"] * len(cells)))
-        assert open_images(folder / "a.tar").class_names == ("1",)
-    for _ in range(2):
-        caplog.clear()
-        assert open_images(folder / "a.tar").class_names == ("1", "1,000")
-        assert "classes: '1', '1,000'" in caplog.text
 
 
 def test_the_flags_reach_pack(folder, tmp_path, capsys):

@@ -180,3 +180,16 @@ def test_a_runs_sets_share_one_scale_which_the_test_set_does_not_move(tmp_path):
     assert later.conversion == splits.conversion and tones(later.target) == [39, 78]
     assert later.source.fingerprint == splits.source.fingerprint
     assert tones(splits_of(tmp_path, bands=[2], levels="0,6000").source) == [128, 255]
+
+
+def test_a_sheet_keeps_the_classes_na_and_minus_one(task, tmp_path):
+    source = shutil.copytree(task / "source", tmp_path / "source")
+    (source / "one").rename(source / "NA"), (source / "two").rename(source / "-1")
+    for number, file in enumerate(sorted((task / "target" / "one").iterdir())[:3]):
+        shutil.copy(file, tmp_path / f"{number}.png")
+    (tmp_path / "sheet.csv").write_text("path,label\n0.png,NA\n1.png,-1\n2.png,\n")
+    labelled = open_splits(Data(source=str(source), labelled=str(tmp_path / "sheet.csv")), False).labelled
+    assert {labelled.name(i): labelled.class_names[k] for i, k in enumerate(labelled.labels)} == {
+        "0.png": "NA",
+        "1.png": "-1",
+    }
