@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from data_shards import ImageSet
+from trainer.adaptation.kinds import fair_sample
 from trainer.batch_norm import share_statistics
 from trainer.config import Config
 from trainer.engine.feed import Feed
@@ -30,9 +31,7 @@ class Selection:
             "source_validation": splits.source_validation,
         }
         self.labelled_sets = {name: images for name, images in named.items() if images is not None}
-        # Packing shuffles, so the first images are a fair sample.
-        target = splits.target
-        self.unlabelled = target and target.subset(np.arange(min(len(target), _UNLABELLED_SAMPLE)))
+        self.unlabelled = splits.target and fair_sample(splits.target, _UNLABELLED_SAMPLE)
         if self.unlabelled:  # pictures name the predicted classes
             self.unlabelled = self.unlabelled.aligned_to(splits.source.class_names, ())
         self.source, memory = splits.source, stepper.method.source_memory
@@ -77,7 +76,7 @@ class Selection:
                 "warning": collapse_warning(probabilities, self.source_labels, self.source.class_names),
             }
         if method.model.concept_names and len(self.source):
-            shown = self.source.subset(np.arange(min(len(self.source), _SOURCE_SAMPLE)))
+            shown = fair_sample(self.source, _SOURCE_SAMPLE)
             samples = {"source": (shown, self._outputs(shown))} | samples
         method.train()
         self.history.append(scores)
