@@ -68,9 +68,8 @@ def test_the_reader_gives_siglips_own_cosines(siglip, sets, tmp_path, monkeypatc
     reader = Reader(str(siglip))
     reader.how = type(reader.how)(torch.device("cpu"), "fp32")
     pixels = torch.cat([_pixels(images, row) for row in range(3)])
-    mean, std = torch.tensor([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]])[..., None, None]
     tokens = transformers.AutoTokenizer.from_pretrained(siglip)(texts, padding="max_length", return_tensors="pt")
-    theirs = transformers.AutoModel.from_pretrained(siglip)(tokens["input_ids"], (pixels - mean) / std)
+    theirs = transformers.AutoModel.from_pretrained(siglip)(tokens["input_ids"], pixels * 2 - 1)
     for _ in range(2):  # computed, and then stored
         ours = reader.images(images) @ reader.texts(texts, ["{}"])[:, 0].T
         torch.testing.assert_close(ours, (theirs.image_embeds @ theirs.text_embeds.T).detach(), atol=2e-3, rtol=0)
