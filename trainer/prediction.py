@@ -2,11 +2,11 @@
 
 import contextlib
 import functools
-import itertools
 import logging
 import math
 import numbers
 import os
+from collections import deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -22,6 +22,7 @@ from torch import Tensor
 from data_shards import Batch, DataError, ImageSet, eval_batches, eval_pixels, find_images, load_image, open_images
 from data_shards.errors import NoMemoryError
 from data_shards.image_files import upright_rgb
+from data_shards.layout import AUTOMATIC, Layout
 from data_shards.loaders.reduced import least_size
 from data_shards.names import positions_of
 from trainer.adaptation.kinds import fair_sample
@@ -33,6 +34,7 @@ from trainer.evaluation.looks import with_features
 from trainer.evaluation.metrics import score
 from trainer.evaluation.outputs import Outputs, outputs_of
 from trainer.evaluation.prototypes import Prototype, Strongest, most_relevant
+from trainer.features.computing import BATCH
 from trainer.features.table import FeaturePass, FeatureTable
 from trainer.models.categories import OneValueAColumn, with_one_value_a_column
 from trainer.models.classifier import Classifier, Prediction
@@ -47,7 +49,7 @@ from trainer.words.reader import Reader
 
 Picture = str | os.PathLike[str] | Image.Image
 Images = ImageSet | str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
-BATCH_SIZE = 64
+BATCH_SIZE, _BATCHES_AHEAD = 64, 3
 _WORDS = {"yes": 1.0, "true": 1.0, "no": 0.0, "false": 0.0}
 _log = logging.getLogger(__name__)
 
@@ -163,6 +165,10 @@ class StoredModel:
         """One answer per image, for files, folders or PIL images."""
         self.warn_if_poor()
         return [answer for batch in self._all_answered(images) for answer in batch.answers]
+
+    def in_batches(self, pictures: Sequence[Picture]) -> list[Sequence[Picture]]:
+        size = BATCH.get(self.device.type, BATCH["cpu"])
+        return [pictures[start : start + size] for start in range(0, len(pictures), size)]
 
     def answer_batches(self, batches: Sequence[Sequence[Picture]], unfamiliar: bool = False) -> Iterator[Answered]:
         """Every answer for a loose image comes from here. Images are decoded while the model works."""
@@ -342,12 +348,14 @@ class StoredModel:
         source = np.frombuffer(self.description.source_images, np.uint64)
         return settle_overlap(images, few_shot, self.description.drop_few_shot_images, source)
 
-    def image_set(self, images: Images, **options: Any) -> ImageSet:
+    def image_set(self, images: Images, layout: Layout = AUTOMATIC, **options: Any) -> ImageSet:
         """Opens anything that `pack` reads, with the options of `open_images`."""
         if isinstance(images, ImageSet):
             return images.converted(self.description.conversion)
         specs = [images] if isinstance(images, str | os.PathLike) else images
-        return open_images(list(map(os.fspath, specs)), conversion=self.description.conversion, **options)
+        layout = layout.knowing(self.class_names)  # so that a table's NA or -1 can be one of them
+        conversion = self.description.conversion
+        return open_images(list(map(os.fspath, specs)), layout=layout, conversion=conversion, **options)
 
     def aligned(self, images: ImageSet) -> ImageSet:
         """The set, numbered as this model's classes and labelled concepts are."""
@@ -407,7 +415,7 @@ class StoredModel:
         for item in given:
             pictures += find_images([Path(item)]) if isinstance(item, str | os.PathLike) else [item]
         with progress("images", len(pictures)) as advance:
-            for batch in self.answer_batches(in_batches(pictures), unfamiliar):
+            for batch in self.answer_batches(self.in_batches(pictures), unfamiliar):
                 if batch.unreadable:
                     raise batch.unreadable[0]
                 yield batch
@@ -422,14 +430,15 @@ class StoredModel:
             except DataError as error:
                 return error
 
-        with ThreadPoolExecutor(joblib.cpu_count()) as pool:
-            started = (pool.map(decode, batch) for batch in batches)
-            for ready, _ in itertools.pairwise(itertools.chain(started, [iter(())])):
-                yield list(ready)
-
-
-def in_batches(pictures: Sequence[Picture]) -> list[Sequence[Picture]]:
-    return [pictures[start : start + BATCH_SIZE] for start in range(0, len(pictures), BATCH_SIZE)]
+        pool, started = ThreadPoolExecutor(joblib.cpu_count()), deque[Iterator[Tensor | DataError]]()
+        try:
+            for batch in batches:
+                started.append(pool.map(decode, batch))
+                if len(started) > _BATCHES_AHEAD:
+                    yield list(started.popleft())
+            yield from map(list, started)
+        finally:
+            pool.shutdown(cancel_futures=True)
 
 
 def _position(name: str, names: tuple[str, ...], kind: str) -> int:

@@ -94,7 +94,13 @@ def test_deep_images_reach_the_model_on_the_scale_that_trained_it(task, tmp_path
 
 def test_two_ranks_write_the_predictions_of_one(tiny_run, task, tmp_path):
     (tmp_path / "broken.png").write_text("no image")
-    words = ["predict", str(tiny_run), str(task), str(tmp_path / "broken.png"), "--unfamiliar"]  # three batches
+    words = [
+        "predict",
+        str(tiny_run),
+        str(task),
+        str(tmp_path / "broken.png"),
+        "--unfamiliar",
+    ]
     assert main([*words, f"--out={tmp_path / 'one.csv'}"]) == 1
     script = str(REPOSITORY / "trainer/main.py")
     start_warm([*launcher("cpu", 2), script, *words, f"--out={tmp_path / 'two.csv'}"], tmp_path / "log").wait(

@@ -1,6 +1,8 @@
 """A run goes on only from what is its own, and needs nothing that it already holds."""
 
+import csv
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -10,7 +12,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 import trainer
 import trainer.config
 from data_shards import open_images
-from tests.support import contents, flags, metrics_of
+from tests.support import CONCEPTS, contents, flags, metrics_of, run
 from trainer.cli import main
 from trainer.engine.board import log_concepts
 from trainer.engine.event_file import WholeSummaryWriter
@@ -70,3 +72,21 @@ def test_a_few_outliers_do_not_multiply_a_histograms_bins(task, tmp_path):
 
 def test_a_class_that_is_a_number_is_written_as_it_is():
     assert list(map(as_text, ["-1", "+2.5", "NA", "-1+1", "=1"])) == ["-1", "+2.5", "NA", "'-1+1", "'=1"]
+
+
+def test_classes_named_like_blanks_and_a_concept_named_by_an_emoji_are_kept(task, tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(task, tmp_path / "task"))
+    for old, new in (("zero", "NA"), ("one", "-1")):
+        Path("source", old).rename(Path("source", new))
+    table = CONCEPTS.replace("zero", "NA").replace("one", "-1").replace("round", "🙂")
+    Path("concepts.csv").write_text(table, encoding="utf-8")
+    run(Path(), "run", {"data.target": "null", "data.test": "null", "steps": 1})
+    assert main(["suggest", "run", "target:unlabelled", "--count=4", "--out=pick.csv"]) == 0
+    header, *rows = csv.reader(Path("pick.csv").read_text(encoding="utf-8-sig").splitlines())
+    with Path("pick.csv").open("w") as sheet:
+        csv.writer(sheet).writerows([header, *([row[0], ("NA", "-1")[k % 2], *row[2:]] for k, row in enumerate(rows))])
+    assert main(["suggest", "run", "target:unlabelled", "--out=pick.csv"]) == 2
+    model = trainer.load("run")
+    scores = model.evaluate("pick.csv")
+    assert scores["n"] == 4 and set(scores["class_accuracy"]) == {"NA", "-1"}
+    assert model.intervene(rows[0][0], {"🙂": "yes"}).concepts["🙂"] == 1

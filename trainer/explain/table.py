@@ -15,7 +15,7 @@ import torch.distributed as dist
 from data_shards import find_images
 from trainer.errors import InputError
 from trainer.files import as_text, json_digest
-from trainer.prediction import Answered, StoredModel, in_batches
+from trainer.prediction import Answered, StoredModel
 from trainer.progress import progress
 from trainer.storage.outputs import check_is_no_input, check_output, output
 
@@ -35,7 +35,7 @@ def write_predictions(predictor: StoredModel, paths: Sequence[Path], out: Path, 
     rank, ranks = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
     check_is_no_input(out, files)
     check_output(out, _HEADER_START)
-    batches = in_batches(files)
+    batches = predictor.in_batches(files)
     own = map(_part, predictor.answer_batches(batches[rank::ranks], unfamiliar))
     with _meeting(ranks, [predictor.description.weights_sha256, list(map(str, files))]):
         parts = _from_all_ranks(own, ranks, len(batches))
