@@ -80,7 +80,7 @@ def test_classes_named_like_blanks_and_a_concept_named_by_an_emoji_are_kept(task
         Path("source", old).rename(Path("source", new))
     table = CONCEPTS.replace("zero", "NA").replace("one", "-1").replace("round", "🙂")
     Path("concepts.csv").write_text(table, encoding="utf-8")
-    run(Path(), "run", {"data.target": "null", "data.test": "null", "steps": 1})
+    run(Path(), "run", {"method": "cem", "data.target": "null", "data.test": "null", "steps": 1})
     assert main(["suggest", "run", "target:unlabelled", "--count=4", "--out=pick.csv"]) == 0
     header, *rows = csv.reader(Path("pick.csv").read_text(encoding="utf-8-sig").splitlines())
     with Path("pick.csv").open("w") as sheet:
