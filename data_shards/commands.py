@@ -12,8 +12,8 @@ from data_shards.errors import DataError
 from data_shards.layout import Layout
 
 _SOURCE_HELP = (
-    "class folders, a flat folder, a 'path label' list, a CSV or TSV table, WebDataset shards by path, pattern "
-    "or URL, or a named set such as mnist:train"
+    "class folders, a flat folder, a 'path label' list, a table, a zip, Hugging Face Parquet, WebDataset shards by "
+    "path, pattern or URL, or a named set such as mnist:train"
 )
 
 
@@ -123,11 +123,14 @@ def _pack(args: argparse.Namespace) -> None:
 
 def _inspect(args: argparse.Namespace) -> None:
     from data_shards.opening import open_images
+    from data_shards.own_outputs import is_replaceable, remember
     from data_shards.storage import cache_folder
     from data_shards.summary import summarise
 
     if args.sheet and args.sheet.suffix.lower() != ".png":
         raise DataError(f"{args.sheet} must end in .png.")
+    if args.sheet and not is_replaceable(args.sheet):
+        raise DataError(f"{args.sheet} exists, and may hold somebody's work. Choose another name, or remove it first.")
     images = open_images(args.shards, **_source_options(args))
     _say(summarise(images) + "\n")
     if not args.no_verify:
@@ -139,4 +142,5 @@ def _inspect(args: argparse.Namespace) -> None:
 
     sheet = args.sheet or cache_folder() / "sheets" / f"{images.fingerprint}.png"
     write_contact_sheet(images, sheet)
+    remember(sheet)
     _say(f"Contact sheet: {sheet}")

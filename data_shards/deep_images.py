@@ -21,7 +21,7 @@ _MOST_VALUES = 4 * MAX_PIXELS
 _TIFF_STARTS = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 _DEEP_PPM = re.compile(rb"P6\s+(\d+)\s+(\d+)\s+65535\s")
 _WHITE_IS_ZERO, _BLACK_IS_ZERO, _RGB, _YCBCR = 0, 1, 2, 6
-_ALPHAS = (1, 2)
+_PREMULTIPLIED, _STRAIGHT = (1,), (2,)
 _NO_DATA_TAG = 42113
 
 logging.getLogger("tifffile").setLevel(logging.CRITICAL)  # it logs what it mends, and raises what it cannot
@@ -121,9 +121,11 @@ def _tiff(data: bytes, bands: tuple[int, ...] | None) -> Values | None:
         assert stack[0].size == area * samples
         if stack.dtype == bool or page.bitspersample < 8:
             stack = stack.astype(np.uint8) * np.uint8(255 // (2**page.bitspersample - 1))
-        has_alpha = samples == (4 if is_colour else 2) and page.extrasamples[:1] in [(kind,) for kind in _ALPHAS]
+        has_alpha = samples == (4 if is_colour else 2) and page.extrasamples[:1] in (_PREMULTIPLIED, _STRAIGHT)
         is_sequence = bool(set(largest.axes) & set("ZT"))
         values, alpha, traits = _colours(stack, bands, is_colour, has_alpha, is_sequence)
+        if alpha is not None and page.extrasamples[:1] == _PREMULTIPLIED:
+            values = np.minimum(values / np.where(alpha, alpha, 1)[..., None], _whole(values)).astype(values.dtype)
         if _NO_DATA_TAG in page.tags and values.dtype != np.uint8:
             values = np.where(values == page.nodata, np.nan, values)
         if page.photometric == _WHITE_IS_ZERO:
@@ -150,18 +152,28 @@ def _dicom(data: bytes, bands: tuple[int, ...] | None) -> Values:
         raise BrokenImageError("a DICOM file without an image")
     frames = int(scan.get("NumberOfFrames") or 1)
     check_pixel_count(scan.Columns, scan.Rows, frames * scan.SamplesPerPixel)
-    stack, kind = scan.pixel_array, scan.PhotometricInterpretation
+    try:
+        stack, kind = scan.pixel_array, scan.PhotometricInterpretation
+    except RuntimeError:  # no decoder took it
+        syntax = scan.file_meta.TransferSyntaxUID.name
+        raise BrokenImageError(f"a DICOM file whose {syntax} cannot be decoded; export it uncompressed") from None
     if kind == "PALETTE COLOR":
         stack = pydicom.pixels.apply_color_lut(stack, scan)
     stack = stack.reshape(frames, scan.Rows, scan.Columns, -1)
     is_colour = stack.shape[3] > 1
     stored, _, traits = _colours(stack, bands, is_colour, has_alpha=False, is_sequence=True)
     values = _inverted(stored, scan.get("BitsStored", 0)) if kind == "MONOCHROME1" else stored
+    if 0 < (bits := scan.get("BitsStored", 0)) < 8:
+        values = values * np.uint8(255 // (2**bits - 1))
     if "ModalityLUTSequence" in scan or (scan.get("RescaleSlope", 1), scan.get("RescaleIntercept", 0)) != (1, 0):
         values = pydicom.pixels.apply_modality_lut(values, scan)
     if isinstance(padding := scan.get("PixelPaddingValue"), int) and values.dtype != np.uint8:
         values = np.where(stored == padding, np.nan, values)
     return Values(values, traits)
+
+
+def _whole(values: np.ndarray) -> int:
+    return 1 if values.dtype.kind == "f" else np.iinfo(values.dtype).max
 
 
 def _inverted(values: np.ndarray, bits: int) -> np.ndarray:
@@ -189,7 +201,7 @@ def _colours(
     if bands or not (is_colour or has_alpha):
         return values[..., _chosen(samples, bands, "bands")], None, traits
     if has_alpha:
-        alpha = values[..., -1] / (1 if values.dtype.kind == "f" else np.iinfo(values.dtype).max)
+        alpha = values[..., -1] / _whole(values)
         # Near infrared is often tagged as opacity. Real opacity is mostly whole, or it draws in a single ink.
         if 2 * (alpha == 1).sum() >= (alpha > 0).sum() or not np.ptp(values[..., :colours]):
             return values[..., :colours], alpha, traits

@@ -263,7 +263,9 @@ def _report(problems: dict[int, str], listing: Listing, folder: Path, skip: bool
     lines = [plain(f"{listing.names[row]}: {cause}") for row, cause in sorted(problems.items())]
     with written_atomically(folder / REJECTED_FILE) as file:
         file.write("\n".join([*lines, ""]).encode())
-    summary = f"{len(lines):,} of the {len(listing.names):,} images of {listing.origin} are missing or broken"
+    needs_bands = all(BANDS_FLAG in cause for cause in problems.values())
+    fault = "need a choice of bands or pages" if needs_bands else "are missing or broken"
+    summary = f"{len(lines):,} of the {len(listing.names):,} images of {listing.origin} {fault}"
     by_class = Counter(listing.class_names[label] for label in listing.labels[list(problems)] if label >= 0)
     if by_class:
         counts = ", ".join(f"{plain(name)}: {count:,}" for name, count in by_class.most_common(8))
@@ -275,6 +277,7 @@ def _report(problems: dict[int, str], listing: Listing, folder: Path, skip: bool
         return
     shown = "".join(f"\n  {line}" for line in lines[:_PROBLEMS_SHOWN])
     mend = "Check where the images lie." if "missing" in problems.values() else "Mend them."
+    mend = "For example: --bands 4,3,2" if needs_bands else mend
     raise DataError(f"{summary}:{shown}\n{where} {HOW_TO_SKIP if some_remain else mend}")
 
 

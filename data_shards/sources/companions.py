@@ -1,5 +1,6 @@
 """Finds the images that only go with another one, such as its mask, and are no samples."""
 
+import math
 import re
 from collections import defaultdict
 from collections.abc import Sequence
@@ -27,10 +28,11 @@ Pairs = list[tuple[str, str]]
 def without_companions(folder: Path, names: list[str]) -> list[str]:
     """Names suggest the pairs, and the pixels decide: a companion is plainer than its image. A variant is not."""
     found: set[str] = set()
-    for families, plainest in ((_by_suffix(names), _GREY), (_by_hint(names), _FEW_COLOURS)):
+    for families, richest in ((_by_suffix(names), _GREY), (_by_hint(names), _FEW_COLOURS)):
         for pairs in sorted(families.values(), key=len, reverse=True)[:_FAMILIES_PROBED]:
             probes = pairs[:: -(-len(pairs) // _PAIRS_PROBED)]
-            if 2 * sum(_is_plainer(folder / one, folder / other, plainest) for one, other in probes) > len(probes):
+            richest = richest if len(pairs) > 1 else _FEW_COLOURS  # one pair of names may be chance
+            if 2 * sum(_is_plainer(folder / one, folder / other, richest) for one, other in probes) > len(probes):
                 found.update(companion for companion, _ in pairs)
     if not found:
         return names
@@ -77,24 +79,25 @@ def _by_hint(names: Sequence[str]) -> dict[str, Pairs]:
 
 def _is_plainer(companion: Path, image: Path, at_most: int) -> bool:
     try:
-        own, other = _richness(companion), _richness(image)
+        own, other = np.asarray(load_image(companion)), np.asarray(load_image(image))
     except DataError:  # packing says what is wrong with the file
+        return False
+    if not math.isclose(own.shape[0] * other.shape[1], own.shape[1] * other.shape[0], rel_tol=0.02):
         return False
     if at_most == _GREY and companion.stem != image.stem and _is_jpeg(image) and not _is_jpeg(companion):
         return True  # computed from a photo, as superpixels are
-    return own < other and own <= at_most
+    return _richness(own, _is_jpeg(companion)) < min(_richness(other, _is_jpeg(image)), at_most + 1)
 
 
 def _is_jpeg(path: Path) -> bool:
     return path.suffix.lower() in (".jpg", ".jpeg")
 
 
-def _richness(path: Path) -> int:
-    whole = np.asarray(load_image(path))
+def _richness(whole: np.ndarray, is_jpeg: bool) -> int:
     pixels = whole[:: 1 + len(whole) // _PROBE_SIDE, :: 1 + whole.shape[1] // _PROBE_SIDE].reshape(-1, 3)
     is_grey = not np.ptp(pixels, axis=1).any()
     # A mask that was saved as a JPEG has other tones along its edges.
-    if is_grey and (np.minimum(pixels, 255 - pixels) <= 16 * _is_jpeg(path)).mean() > 0.95:
+    if is_grey and (np.minimum(pixels, 255 - pixels) <= 16 * is_jpeg).mean() > 0.95:
         return _TWO_TONES
     if len(np.unique(pixels, axis=0)) <= _FEW_TONES:
         return _FEW_GREYS if is_grey else _FEW_COLOURS

@@ -9,7 +9,7 @@ import numpy as np
 from data_shards.errors import log, some_of
 from data_shards.file_search import is_image_name
 from data_shards.layout import EACH_VALUE, Layout, flag
-from data_shards.names import in_natural_order, loose
+from data_shards.names import in_natural_order
 from data_shards.sources.cells import ABSENT, INVALID, PRESENT, UNKNOWN, USUAL_CODING, Coding, is_prose, number
 from data_shards.sources.headings import (
     CIRCUMSTANCE_HEADINGS,
@@ -19,7 +19,7 @@ from data_shards.sources.headings import (
     is_bookkeeping,
     matching,
 )
-from data_shards.sources.labels import check_distinct_names, concept_values, number_classes, same_classes
+from data_shards.sources.labels import check_distinct_names, concept_values, number_classes, same_classes, spelling
 from data_shards.sources.listing import Concepts
 from data_shards.sources.text import Table
 
@@ -65,8 +65,8 @@ def read_concept_columns(table: Table, columns: ConceptColumns, coding: Coding) 
             values[:, len(names)] = concept_values(table, column, coding)
             names.append(table.header[column])
             continue
-        position = {loose(category): i for i, category in enumerate(categories)}
-        position_of = {cell: position.get(loose(cell), -1) for cell in table.cells(column).counts()}
+        position = {spelling(category): i for i, category in enumerate(categories)}
+        position_of = {cell: position.get(spelling(cell), -1) for cell in table.cells(column).counts()}
         found = np.fromiter(map(position_of.__getitem__, table.cells(column)), np.int8)
         for i, category in enumerate(categories):
             values[:, len(names)] = np.where(found < 0, UNKNOWN, found == i)
@@ -153,7 +153,7 @@ def _categories(table: Table, column: int, coding: Coding) -> tuple[str, ...]:
     if len(cells) > MAX_CATEGORIES:
         problem = f"{table.header[column]!r} has more than {MAX_CATEGORIES} values, too many for a concept each"
         raise table.error(table.header_line, f"{problem}. Leave it out with {flag('ignore_columns')}")
-    return in_natural_order({loose(cell): cell for cell, _ in reversed(cells.most_common())}.values())
+    return in_natural_order({spelling(cell): cell for cell, _ in reversed(cells.most_common())}.values())
 
 
 def _warn_of_near_misses(table: Table, unused: Sequence[int], coding: Coding) -> None:

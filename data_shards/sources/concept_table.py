@@ -138,7 +138,7 @@ def read_concept_table(path: Path, layout: Layout = AUTOMATIC) -> ConceptTable:
     keys = list(table.cells(key))
     concepts = read_concept_columns(table, columns, coding)
     keys = _class_keys(keys) if paths is None else [same_object(normal_path(cell), cell) for cell in keys]
-    kept = is_first_row(path, table.rows.lines, keys, lambda row: concepts.values[row].tobytes(), spelling=loose)
+    kept = is_first_row(path, table.rows.lines, keys, lambda row: concepts.values[row].tobytes(), key_of=loose)
     log.info(
         "%s: concepts by %s, from %s, in place of the set's own: %s; %s",
         *(path, "class" if paths is None else "image", table.shown(key), some_of(concepts.names, NAMES_SHOWN)),

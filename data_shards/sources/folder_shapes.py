@@ -24,16 +24,17 @@ def check_shape(folder: Path, names: Sequence[str]) -> None:
         top, _, rest = name.partition("/")
         inside[top].append(rest)
     tops = in_natural_order(inside)
+    largest = folder / max(tops, key=lambda top: len(inside[top]))
     if_classes = f"If they are classes, write {folder}:folders"
     if repeated := _repeated_below(inside):
         raise DataError(
             f"{folder} holds the splits {some_of(tops)}, not classes: {some_of(repeated)} recur inside them. Give one "
-            f"of them, such as {folder / tops[0]}, or several as domains. {if_classes}."
+            f"of them, such as {largest}, or several as domains. {if_classes}."
         )
     splits = [match[1].casefold() for top in tops if (match := SPLIT_WORD.search(top))]
     if len(splits) == len(tops) or len({top.casefold() for top in tops if SPLIT_WORD.fullmatch(top)}) > 1:
         raise DataError(
-            f"{folder} holds the splits {some_of(tops)}, not classes. Give one of them, such as {folder / tops[0]}. "
+            f"{folder} holds the splits {some_of(tops)}, not classes. Give one of them, such as {largest}. "
             f"{if_classes}."
         )
     are_single = len(tops) >= _MANY_FOLDERS and len(tops) == len(names)

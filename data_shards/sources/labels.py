@@ -63,6 +63,12 @@ def class_numbers(cells: Collection[str]) -> dict[str, int]:
     return {cell: value for cell, value in numbers.items() if not _THOUSANDS.fullmatch(cell)}
 
 
+def spelling(cell: str) -> str:
+    """A class or category as `loose` has it, and without a full stop or wide letters."""
+    word = loose(unicodedata.normalize("NFKC", cell).rstrip("."))
+    return word if len(word) > 1 else loose(cell)
+
+
 def is_class(cell: str, odd_classes: Collection[str]) -> bool:
     return cell.casefold() not in BLANKS or cell.casefold() in odd_classes
 
@@ -82,7 +88,7 @@ def number_classes(
     spellings: dict[str, list[str]] = {}
     for cell, _ in counts.most_common():
         if is_class(cell, odd_classes) and (counts_minus_one or numbers.get(cell) != -1):
-            spellings.setdefault(str(numbers[cell]) if cell in numbers else loose(cell), []).append(cell)
+            spellings.setdefault(str(numbers[cell]) if cell in numbers else spelling(cell), []).append(cell)
     by_name = {
         re.sub(r"[.,eE].*", "", alike[0]) if alike[0] in numbers else alike[0]: alike for alike in spellings.values()
     }
@@ -121,15 +127,15 @@ def is_first_row(
     lines: Sequence[int],
     keys: Sequence[str],
     facts: Callable[[int], Hashable],
-    spelling: Callable[[str], str] = str,
+    key_of: Callable[[str], str] = str,
 ) -> np.ndarray:
     """`distinct_rows` as a mask, for millions of rows: only those whose hashes repeat are compared."""
-    hashes = np.fromiter(map(hash, map(spelling, keys)), np.int64, len(keys))
+    hashes = np.fromiter(map(hash, map(key_of, keys)), np.int64, len(keys))
     ordered = np.sort(hashes)
     first: dict[str, int] = {}
     kept = np.ones(len(keys), bool)
     for row in map(int, np.flatnonzero(np.isin(hashes, ordered[1:][ordered[1:] == ordered[:-1]]))):
-        earlier = first.setdefault(spelling(keys[row]), row)
+        earlier = first.setdefault(key_of(keys[row]), row)
         if facts(earlier) != facts(row):
             raise DataError(
                 f"{file}, lines {lines[earlier]} and {lines[row]}: {keys[row]!r} has two labellings. Keep one."

@@ -63,3 +63,10 @@ def test_flags_may_stand_between_the_paths(pets, tmp_path, write_images):
     assert main(["pack", str(pets), str(more), "--concepts", str(table), str(tmp_path / "out")]) == 0
     images = open_images(tmp_path / "out")
     assert (len(images), images.concept_names) == (6, ("barks",))
+
+
+def test_a_sheet_replaces_only_an_earlier_sheet(pets, tmp_path):
+    before = (pets / "dog/4.png").read_bytes()
+    assert main(["inspect", str(pets), "--sheet", str(pets / "dog/4.png")]) == 2
+    assert (pets / "dog/4.png").read_bytes() == before
+    assert [main(["inspect", str(pets), "--sheet", str(tmp_path / "sheet.png")]) for _ in range(2)] == [0, 0]

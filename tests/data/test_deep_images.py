@@ -223,6 +223,7 @@ GREY = {"photometric": "minisblack"}
         (BANDS[..., :4], {"photometric": "rgb", "extrasamples": ["unassalpha"]}, None, (10, 20, 30)),
         (BANDS[..., :4], {"photometric": "rgb", "extrasamples": ["unassalpha"]}, [4, 1, 2], (40, 10, 20)),
         (BANDS[..., :4] * np.uint8([1, 1, 1, 0]), {"photometric": "rgb"}, None, (255, 255, 255)),
+        (np.full((8, 9, 4), [51, 51, 51, 51], "u1"), {"photometric": "rgb", "extrasamples": [1]}, None, (255,) * 3),
         (np.stack([BANDS[..., :3], BANDS[..., 3:6]]), {"photometric": "rgb"}, None, "2 pages; keep one with"),
         (np.stack([BANDS[..., :3], BANDS[..., 3:6]]), {"photometric": "rgb"}, [2], (40, 50, 60)),
     ],

@@ -63,6 +63,11 @@ READ_AS_THEY_ARE = {
         {"dots::absent": [1, 0, -1, 0], "dots::Regular": [0, 1, -1, 1]},
     ),
     "a concept named photo": (table("path,label,photo", "@,a,yes", "@,b,no"), ["a", "b"], {"photo": [1, 0]}),
+    "a full stop and wide letters": (
+        table("path,label,hat,coat", "@,ab,1,red", "@,ab.,0,red.", "@,cd,0,tan", "@,\uff43\uff44,1,\uff52ed"),
+        ["ab", "ab", "cd", "cd"],
+        HAT | {"coat::red": [1, 1, 0, 1], "coat::tan": [0, 0, 1, 0]},
+    ),
     "thousands": (table("path,label", "@,1", '@,"1,000"', "@,1.000", "@,2"), ["1", "1,000", "1.000", "2"], {}),
     "three decimals": (table("path,label", "@,1.000", "@,2.000"), ["1", "2"], {}),
     "a class named like a heading": (table("scan,dx", "@,a", "@,photo", "@,b"), ["a", "photo", "b"], {}),
@@ -250,7 +255,7 @@ def test_nothing_is_merged_or_dropped_unannounced(folder, caplog):
 @pytest.mark.parametrize(
     ("text", "notice"),
     [
-        (table("path,label", "@,cat", "@,cat."), "'cat', 'cat.' are separate classes"),
+        (table("path,label", "@,cat", "@,cat!"), "'cat', 'cat!' are separate classes"),
         (table("path,label,category", "@,a,x", "@,b,x"), "--label-column category"),
         (table("path,a,b", "@,1,0", "@,0,1", "@,0,0"), "If they are one-hot classes"),
     ],

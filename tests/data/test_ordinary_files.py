@@ -123,6 +123,7 @@ def test_folders_that_need_not_be_classes_are_refused_until_the_user_says_so(tmp
         tree(["n01", "n02"], ["images/"]),
         tree(["cat"], ["tabby/", "other/"]) + tree(["dog"], ["pug/", "collie/", "other/"]),
         tree(["mask", "no_mask"]),
+        ["rose/wild.jpg", "rose/wild_garden.png", "iris/1.jpg"],
         tree(["cat", "dog"], files=["a.png", "a_flipped.png", "a (1).png", "a.bmp"]),
     ],
 )
