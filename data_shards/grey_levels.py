@@ -74,7 +74,7 @@ def _near(values: np.ndarray, low: float, high: float) -> tuple[float, float]:
 def to_8_bits(values: np.ndarray, levels: Levels) -> np.ndarray:
     """uint8 of the same shape. Values beyond the levels are clipped, and NaN is black."""
     black, white = levels
-    scaled = values.astype(np.float32 if values.dtype.itemsize <= 2 else np.float64)
+    scaled: np.ndarray = values.astype(np.float32 if values.dtype.itemsize <= 2 else np.float64)
     scaled -= black
     scaled *= 255 / (white - black)
     return np.rint(np.nan_to_num(scaled.clip(0, 255, out=scaled), copy=False), out=scaled).astype(np.uint8)

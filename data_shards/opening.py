@@ -4,6 +4,8 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
+
 from data_shards.cache import cached_pack
 from data_shards.conversion import USUAL, Conversion
 from data_shards.damage import open_checked
@@ -99,12 +101,14 @@ def _read(
     return list(map(read_ahead, sources)), read_concept_table(Path(concepts), layout) if concepts else None
 
 
-def with_table(images: ImageSet, table: ConceptTable) -> ImageSet:
-    """The images with the table's concepts in place of their own."""
-
-    def full_names() -> Iterable[tuple[str, str]]:
-        for pack, row in map(images.locate, range(len(images))):
-            yield pack.manifest.origin, pack.name(row)
-
-    found = table.join(full_names(), images.labels, images.class_names)
+def with_table(images: ImageSet, table: ConceptTable, source: ImageSet | None = None) -> ImageSet:
+    """The images with the table's concepts in place of their own. A row of a `source` image serves no namesake."""
+    if source is not None and not np.isin(images.content_ids, source.content_ids).all():
+        table = table.without_rows_of(_full_names(source))
+    found = table.join(_full_names(images), images.labels, images.class_names)
     return replace(images, concepts=found.values, concept_names=found.names, concept_groups=found.groups)
+
+
+def _full_names(images: ImageSet) -> Iterable[tuple[str, str]]:
+    for pack, row in map(images.locate, range(len(images))):
+        yield pack.manifest.origin, pack.name(row)

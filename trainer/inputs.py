@@ -57,11 +57,11 @@ class Inputs:
             table = self._table if setting == "source" else None
             return open_sources(sources, table, self.data.skip_broken, conversion)
 
-    def with_source_table(self, images: ImageSet, setting: str) -> ImageSet:
+    def with_source_table(self, images: ImageSet, setting: str, source: ImageSet) -> ImageSet:
         """The source's concept table also scores other domains, if it covers them."""
         with _blaming(setting):
             try:
-                return with_table(images, self._table) if self._table else images
+                return with_table(images, self._table, source or None) if self._table else images
             except UnmatchedTableError:
                 _log.info(
                     "%s does not cover data.%s, so those images have no concept labels.", self.data.concepts, setting

@@ -160,7 +160,7 @@ def _open_like(source: ImageSet, inputs: Inputs, setting: str, conversion: Conve
         hint += " If the source really lacks a class, list it in data.extra_classes."
         raise InputError(f"data.{setting} and data.source name their classes differently. {error}{hint}") from error
     if setting != "target" or data.development:
-        images = inputs.with_source_table(images, setting)
+        images = inputs.with_source_table(images, setting, source)
         warn_of_foreign_concepts(images, source.concept_names)
     images = images.aligned_to(source.class_names, source.concept_names)
     if data.absent_classes:

@@ -136,7 +136,7 @@ def _describes(table: Table, column: int, taken: Collection[int], coding: Coding
     counts = _known(table, column, coding)
     if any(map(is_image_name, counts)):
         return False
-    if len(counts) == counts.total():  # a table of a few classes has no room for repeats
+    if len(set(map(spelling, counts))) == counts.total():  # a table of a few classes has no room for repeats
         return only_concepts and len(counts) <= _FEW_ROWS and not any(" " in cell for cell in counts)
     labels = number_classes(table.cells(column))[0]
     others = (i for i in taken if len(table.cells(i).counts()) <= 2 * MAX_CATEGORIES)

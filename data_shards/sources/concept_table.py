@@ -58,6 +58,17 @@ class ConceptTable:
         with_unknown_row = np.pad(self.concepts.values, ((0, 1), (0, 0)), constant_values=-1)
         return replace(self.concepts, values=with_unknown_row[rows])
 
+    def without_rows_of(self, images: Iterable[tuple[str, str]]) -> "ConceptTable":
+        """The rows that are left for other images, which may well have the same names as these."""
+        if not self.by_image:
+            return self
+        is_free = ~np.isin(np.arange(len(self.keys)), self._rows_of_images(list(images)))
+        if not is_free.any():
+            raise UnmatchedTableError(f"{self.path} has rows only for the source's images.")
+        concepts = replace(self.concepts, values=self.concepts.values[is_free])
+        keys, lines = list(compress(self.keys, is_free)), list(compress(self.lines, is_free))
+        return replace(self, keys=keys, lines=lines, concepts=concepts)
+
     def _rows_of_classes(self, labels: np.ndarray, class_names: Sequence[str]) -> np.ndarray:
         if not class_names:
             raise UnmatchedTableError(f"{self.path} gives concepts by class, but the images have no classes.")

@@ -252,6 +252,6 @@ class _Below:
         if len(whole := [place for place, count in counts.items() if count == found]) == 1:
             names = (options.get(whole[0], whole[0] + path) for options, path in zip(places, paths, strict=True))
             return self.folder / whole[0], [name.removeprefix(whole[0]) for name in names]
-        if rivals := whole or next((options for options in places if len(options) > 1), None):
+        if rivals := whole or next((list(options) for options in places if len(options) > 1), []):
             raise _two_folders(self.file, [self.folder / place for place in rivals])
         return self.folder, [next(iter(options.values()), path) for options, path in zip(places, paths, strict=True)]

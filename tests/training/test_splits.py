@@ -193,3 +193,15 @@ def test_a_sheet_keeps_the_classes_na_and_minus_one(task, tmp_path):
         "0.png": "NA",
         "1.png": "-1",
     }
+
+
+def test_a_source_images_concepts_do_not_go_to_its_namesake_in_another_domain(task, tmp_path):
+    for domain in ("source", "test"):
+        for name in ("one", "two"):
+            (tmp_path / domain / name).mkdir(parents=True)
+            shutil.copy(min((task / domain / name).iterdir()), tmp_path / domain / name / "0.png")
+    settings = {name: str(tmp_path / name) for name in ("source", "test")} | {"concepts": str(tmp_path / "c.csv")}
+    for more, expected in (("", [-1, -1]), ("test/two/0.png,1\n", [-1, 1])):
+        (tmp_path / "c.csv").write_text("path,loop\none/0.png,1\ntwo/0.png,0\n" + more)
+        test = open_splits(Data(**settings), needs_concept_labels=True).test
+        assert test.concepts[np.argsort(test.labels), 0].tolist() == expected
