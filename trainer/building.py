@@ -1,5 +1,7 @@
 """From a run's settings and data to its method."""
 
+from typing import Any
+
 import numpy as np
 import torch
 
@@ -24,7 +26,7 @@ def resolve_auto(config: Config, source: ImageSet) -> Config:
     return config
 
 
-def build_method(config: Config, splits: Splits) -> Method:
+def build_method(config: Config, splits: Splits, architecture: dict[str, Any] | None = None) -> Method:
     source, kind, stored = splits.source, method_class(config.method), config.network.stored_features
     if stored and kind.needs_pixels:
         raise InputError(
@@ -38,6 +40,7 @@ def build_method(config: Config, splits: Splits) -> Method:
         source.concept_names,
         source.concept_groups,
         config.network,
+        architecture,
         word_concepts=splits.word_concepts,
         frozen=stored,
     )

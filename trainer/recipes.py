@@ -50,9 +50,8 @@ def resolve(settings: Mapping[str, Any]) -> Config:
     if values.get("init") and not values.get("data.source"):  # `init` is likely to lie in the usual place
         name = f"{name}-{Path(str(values.get('data.target'))).name}"
     values.setdefault("run_dir", f"runs/{name or section_name(values['method'])}")
-    config = build_config(values)
+    config = build_config(values | _without_stale_data(_in_turn(recipes), given))
     _warn_of_other_methods(layers, config.method)
-    _warn_of_a_stale_test_set(_in_turn(recipes), given)
     return config
 
 
@@ -111,23 +110,20 @@ def _warn_of_other_methods(layers: Sequence[_Layer], method: str) -> None:
             _log.warning("The method is %s, which ignores %s. For %s, add --method %s.", method, names, meant, meant)
 
 
-def _warn_of_a_stale_test_set(recipe: Mapping[str, Any], given: Mapping[str, Any]) -> None:
-    source = recipe.get("data.source")
+def _without_stale_data(recipe: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
+    """A recipe's test set belongs to its target, and must not be scored in the name of another."""
+    source, target = recipe.get("data.source"), recipe.get("data.target")
+    if source and given.get("data.source", source) != source and target and "data.target" not in given:
+        _log.warning("--data.source is given, but the target is still the recipe's, %s.", target)
     if (
-        source
-        and given.get("data.source", source) != source
-        and recipe.get("data.target")
-        and "data.target" not in given
+        target
+        and given.get("data.target") not in (None, target)
+        and recipe.get("data.test")
+        and "data.test" not in given
     ):
-        _log.warning("--data.source is given, but the target is still the recipe's, %s.", recipe["data.target"])
-    before, now, test = recipe.get("data.target"), given.get("data.target"), recipe.get("data.test")
-    if before and now and now != before and test and "data.test" not in given:
-        _log.warning(
-            "--data.target is %s, but the accuracy will be that of the recipe's data.test, %s. "
-            "Give --data.test too, or --data.test null.",
-            now,
-            test,
-        )
+        _log.warning("The recipe's data.test, %s, is left out, since the target is another.", recipe["data.test"])
+        return {"data.test": None}
+    return {}
 
 
 def _method_for_own_data(given: Mapping[str, Any]) -> str:

@@ -15,9 +15,9 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 from accelerate.state import AcceleratorState, GradientState
-from tests.traced import compile_with
 
 from tests.device_reads import noting_reads
+from tests.traced import compile_with
 from trainer.engine.run import train
 from trainer.engine.stepper import Stepper
 from trainer.recipes import load_config

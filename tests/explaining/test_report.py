@@ -100,14 +100,6 @@ def test_a_black_box_without_test_labels_gets_what_applies(runs, tmp_path):
     assert headings == [f"Verdict: {verdict}", "How well it does", "Did it adapt?"]
 
 
-def test_a_model_folder_alone_asks_for_its_data(runs, awkward_task, tmp_path, capsys):
-    shutil.copytree(runs / "concept_uda" / "model", tmp_path / "moved")
-    command = ["report", str(tmp_path / "moved"), "--out", str(tmp_path / "report.html")]
-    assert main(command) == 2 and "Give --source" in capsys.readouterr().err
-    assert main([*command, "--source", str(awkward_task / "source")]) == 0
-    assert "What each concept means" in (tmp_path / "report.html").read_text()
-
-
 def test_the_runs_findings_are_shown_as_text(browser, run_with_findings, tmp_path):
     predictor = trainer.load(run_with_findings)
     predictor.description.spec = dataclasses.replace(predictor.description.spec, word_concepts=("curl",))

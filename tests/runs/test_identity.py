@@ -182,7 +182,7 @@ def test_the_report_knows_the_training_images(task, tmp_path, monkeypatch, capsy
     said = report("--test=src")
     assert "learned from 22 labelled" in said and "Scored on 64" in said and "played no part" in said
     said = report("--test=../home/src")
-    assert "22 of them are source images" in said and "played no part" not in said
+    assert "this is training accuracy" in said and "played no part" not in said
     shutil.rmtree(tmp_path / "home/src")
     assert "holds other images or labels than the model was trained on" in report()
     said = report("--source=src", f"--test={task / 'test'}")

@@ -143,6 +143,7 @@ def clip_folder(tmp_path_factory):
     clip = transformers.CLIPModel(config)
     torch.nn.init.normal_(clip.vision_model.post_layernorm.weight)
     clip.save_pretrained(folder)
+    transformers.CLIPImageProcessor().save_pretrained(folder)
     return folder
 
 

@@ -181,7 +181,7 @@ def warnings_of(caplog):
         ("--data.source x --rce.beta 0.9", "adapt, which ignores --rce.beta"),
         ("--config {file}", "ignores unified.tau in {file}"),
         ("--steps 3 --steps 4", "--steps is given twice: 4 replaces 3"),
-        ("--config demo --data.target x", "the recipe's data.test, demo:test"),
+        ("--config demo --data.target x", "data.test, demo:test, is left out"),
         ("--data.concepts t.csv", "the demo's digits"),
         ("--config demo --data.target x --data.test null", None),
         ("--config {file} --method unified", None),

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 import yaml
+from PIL import Image
 
 from tests.support import environment
 from trainer.catalogue import RECIPES, preset_names
@@ -91,6 +92,21 @@ def test_the_defaults_suit_the_method_that_is_meant(tmp_path, arguments, method,
     config = load_config(["--run_dir", str(tmp_path / "new"), *arguments.format(**paths).split()])
     assert (config.method, config.backbone) == (method, backbone)
     assert bool(config.views.strong.convolve) == (method == "unified")
+
+
+def test_a_recipes_test_set_is_not_scored_for_another_target():
+    assert load_config(["--config=demo", "--data.target=mine"]).data.test is None
+
+
+def test_the_method_suits_the_users_images(task, tmp_path):
+    for name in ("cat", "dog"):
+        (tmp_path / name).mkdir()
+        Image.new("RGB", (90, 70), (len(name), ord(name[0]), 0)).save(tmp_path / name / "1.png")
+    chosen = [load_config([f"--data.source={source}"]) for source in (tmp_path, task / "source")]
+    assert [(config.method, config.run_dir) for config in chosen] == [
+        ("adapt", "runs/adapt"),
+        ("unified", "runs/unified"),
+    ]
 
 
 def test_flags_override_a_file_as_windows_saves_it(tmp_path):

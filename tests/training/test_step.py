@@ -11,11 +11,11 @@ from pathlib import Path
 import joblib
 import pytest
 import torch
-from tests.traced import compile_with
 
 from benchmarks import gpu_check, scaling, step
 from tests.device_reads import ONLY_WHEN_LOGGING, WATCHED, noting_reads
 from tests.support import ACCELERATE, REPOSITORY, assert_same_state, environment, run
+from tests.traced import compile_with
 from tests.warm import WarmProcess
 
 STARTING = threading.Lock()

@@ -1,7 +1,6 @@
 """Writes what a finished run leaves: the model, metrics.json and the closing summary."""
 
 import dataclasses
-import logging
 from pathlib import Path
 from typing import Any
 
@@ -11,16 +10,14 @@ from trainer.collectives import rank
 from trainer.engine.loop import Loop
 from trainer.engine.review import Findings, Review
 from trainer.engine.summary import summary
-from trainer.errors import InputError
+from trainer.errors import InputError, TrainingError
 from trainer.evaluation.criteria import CRITERIA, choose
 from trainer.files import write_json
 from trainer.prediction import StoredModel
 from trainer.splits import Splits
 from trainer.storage.extras import FAMILIAR, MEMORY, save_with_extras
-from trainer.storage.model import Description, describe_model, find_model
+from trainer.storage.model import Description, Verdict, describe_model, find_model
 from trainer.storage.names import read_names, read_suggestions, write_names
-
-_log = logging.getLogger(__name__)
 
 
 def write_results(loop: Loop, splits: Splits, facts: dict[str, Any]) -> dict[str, Any] | None:
@@ -68,8 +65,9 @@ def _store_model(loop: Loop, splits: Splits, description: Description, weights: 
         may_change = loop.notes.get("refines_model", False)
         findings = Review(method, loop.feed, splits, description, folder).of(weights, may_change)
     except InputError as error:  # the model is worth storing even so
-        _log.warning("The model is stored without a verdict. %s", error)
-        findings = Findings(weights)
+        save_with_extras(folder, description, weights, {})
+        raise TrainingError(f"{folder} holds the model, but it could not be judged or calibrated. {error}") from error
+    description.verdict = Verdict.of(findings.adaptation)
     extras = {MEMORY: method.source_memory, FAMILIAR: findings.familiarity}
     save_with_extras(
         folder, description, findings.weights, {name: own._asdict() for name, own in extras.items() if own}

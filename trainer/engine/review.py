@@ -23,6 +23,7 @@ from trainer.evaluation.pruning import pruned
 from trainer.evaluation.signs import read_signs
 from trainer.evaluation.verdict import FEWEST_IMAGES, judge
 from trainer.methods.base import Method
+from trainer.models.categories import with_one_value_a_column
 from trainer.models.concept_embedding import ConceptEmbeddingModel
 from trainer.splits import Splits
 from trainer.storage.model import Description, rebuild_model
@@ -58,10 +59,10 @@ class Review:
         target = self._look(images.subset(np.arange(self._count("target")))) if images else None
         if may_change and self.method.prunes_concepts:
             self._prune(findings, source, target)
-            if target and findings.dropped:
-                assert isinstance(self.model, ConceptEmbeddingModel)
-                logits = self.model.decide(self.model.embeddings(target.features.to(device))).logits
-                target = target._replace(logits=logits.cpu())
+        self.model = with_one_value_a_column(self.model, list(description.categories.values()))
+        is_changed = bool(findings.dropped or description.categories)
+        if images and is_changed:
+            target = self._look(images.subset(np.arange(self._count("target"))))
         seen = target or Look(*(part[:0] for part in source))
         answers, count = seen.logits.argmax(1), self.method.spec.classes
         findings.familiarity = Familiarity.of(source.unit, classes[kinds], seen.unit, answers, count)
@@ -72,10 +73,10 @@ class Review:
                 aim = min(findings.adaptation["estimated_accuracy"], _MOST_SURE)
                 description.temperature = temperature_for(target.logits.numpy(), max(aim, 1.2 / count))
                 self.model.divide_logits(description.temperature)
-        if (test := self.splits.test) and (findings.dropped or description.temperature != 1):
+        if (test := self.splits.test) and (is_changed or description.temperature != 1):
             outputs = outputs_of(self.model, self.feed.pass_over(test, self.feed.eval_view, across_ranks=False))
             scores = score(outputs, test, self.model)
-            findings.scores = scores if findings.dropped else {"calibration_error": scores["calibration_error"]}
+            findings.scores = scores if is_changed else {"calibration_error": scores["calibration_error"]}
         return findings
 
     def _count(self, name: str) -> int:

@@ -28,6 +28,7 @@ from trainer.engine.selection import Selection
 from trainer.engine.starting_point import (
     absent_source,
     inherit_concept_count,
+    inherited_conversion,
     initial_memory,
     take_initial_weights,
     with_inherited_settings,
@@ -46,6 +47,7 @@ from trainer.models.small_maps import speed_up_small_maps
 from trainer.splits import Splits, check_paths, open_splits
 from trainer.storage import run_folder
 from trainer.storage.model import describe_model
+from trainer.storage.opening import stored_architecture
 from trainer.storage.run_lock import RunLock
 from trainer.words.concepts import TEMPLATES
 from trainer.words.reader import Reader
@@ -73,12 +75,13 @@ def train(config: Config) -> Outcome:
     claim = run_folder.claim(config) if launch.rank == 0 else contextlib.nullcontext()
     with claim as lock, stopping_at_once(launch.rank):
         # Packing, downloads and builds take file locks, so they happen once and under no collective's time-out.
-        splits = open_splits(config.data, method_class(config.method).needs_concept_labels, absent_source(config))
+        needs_concepts = method_class(config.method).needs_concept_labels
+        splits = open_splits(config.data, needs_concepts, absent_source(config), inherited_conversion(config))
         config = resolve_auto(config, splits.source)
         inherit_concept_count(config, splits.source)
         if launch.rank == 0:
             run_folder.check_same_experiment(config)
-        method = build_method(config, splits)
+        method = build_method(config, splits, stored_architecture(config))
         if launch.deepspeed:
             _check_zero(config, method)
         speed_ups.refuse_the_impossible(config, launch, method)
@@ -184,9 +187,10 @@ def _train(
         selection.forget_test_scores()
     notes["test_fingerprint"] = test
     if (code := source_digest(config.method)) and notes.setdefault("method_source", code) != code:
-        _log.warning(
-            "%s has been edited since this run began. To train it anew, choose another run_dir.", config.method
-        )
+        edited = f"{config.method} has been edited since this run began. To train it anew, choose another run_dir."
+        if resumed and resumed.step >= config.steps:  # the old weights' result would pass for the new code's
+            raise InputError(edited)
+        _log.warning("%s", edited)
     notes["settings"], notes["working_directory"] = config.as_written(), str(Path.cwd())
     notes["model"] = describe_model(config, method, splits, step=0, steps=config.steps).model_dump(mode="json")
     if config.init:

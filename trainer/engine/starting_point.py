@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from data_shards import ImageSet
+from data_shards import Conversion, ImageSet
 from trainer.adaptation.source_memory import SourceMemory
 from trainer.config import Config
 from trainer.errors import InputError
@@ -15,6 +15,7 @@ from trainer.methods.base import Method
 from trainer.models.backbones import Backbone
 from trainer.models.classifier import Classifier
 from trainer.models.spec import ModelSpec
+from trainer.storage.checkpoint_files import newest_notes
 from trainer.storage.extras import MEMORY, read_extra
 from trainer.storage.model import DESCRIPTION, Description, find_model, read_description, read_weights, rebuild_model
 from trainer.storage.run_folder import stored_config
@@ -82,6 +83,15 @@ def absent_source(config: Config) -> ModelSpec | None:
     return spec
 
 
+def inherited_conversion(config: Config) -> Conversion:
+    """Deep images keep the scale and the bands that `init`'s model was trained on."""
+    if not config.init:
+        return Conversion()
+    if begun := newest_notes(Path(config.run_dir)).get("model"):  # `init` may be gone by now
+        return Description.model_validate(begun).conversion
+    return read_description(_model_folder(config.init)).conversion
+
+
 def initial_memory(config: Config) -> SourceMemory | None:
     folder = _model_folder(config.init or "")
     if config.data.source and not (folder / MEMORY).exists():
@@ -133,6 +143,8 @@ def take_initial_weights(method: Method, config: Config) -> dict[str, Any]:
     reasons = "; ".join(f"{name} ({reason})" for name, reason in left.items())
     if not taken:
         raise InputError(f"init: nothing of {config.init}, a {spec.backbone} model, fits this run: {reasons}.")
+    if method.spec.architecture is not None and any(isinstance(_parts(method.model)[name], Backbone) for name in left):
+        raise InputError(f"init: the backbone of {config.init} does not fit this run: {reasons}.")
     _log.info("Took from %s: %s.%s", config.init, ", ".join(taken), f" Starting anew: {reasons}." if left else "")
     if spec.network.instance_norm != config.network.instance_norm:
         _log.warning("network.instance_norm differs from %s's, so its backbone will see other inputs.", config.init)

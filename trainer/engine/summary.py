@@ -16,7 +16,12 @@ def summary(metrics: dict[str, Any], test_name: str, run_dir: Path) -> str:
     speed = f" at {metrics['images_per_second']:,.0f} images/s" if timed else ""
     rows = [("model", f"{run_dir / 'model'} (step {metrics['selected_step']}, chosen by: {metrics['selected_by']})")]
     if scores := metrics.get(test_name):
-        rows += _scores(scores, test_name)
+        protocol = metrics.get("data", {})
+        rows += _scores(scores, "training" if protocol.get("training_accuracy") else test_name)
+        if protocol.get("training_accuracy"):
+            rows.append(("warning", "Every test image also trained the model, so this says nothing about new images."))
+        elif left_out := protocol.get("test_images_left_out"):
+            rows.append(("left out", f"{left_out:,} test images, which also trained the model"))
     else:
         rows.append(("target accuracy", "not measured: data.test is not set"))
     method = ["--method", metrics["method"]] * is_users_method(metrics["method"])

@@ -40,7 +40,8 @@ def read_findings(predictor: StoredModel, target_is_the_runs: bool) -> Findings:
     """Without what was found about other images, or about the weights of another step."""
     file = predictor.run_dir / "metrics.json"
     try:
-        findings = Findings.model_validate(predictor.metrics) if file.is_file() else Findings()
+        alone = {"adaptation": predictor.verdict.model_dump() if predictor.verdict else {}}
+        findings = Findings.model_validate(predictor.metrics if predictor.has_run and file.is_file() else alone)
     except ValidationError as error:
         place = ".".join(map(str, error.errors()[0]["loc"]))
         raise InputError(f"{file} is damaged at {place}. Restore it, or remove it to report without it.") from error

@@ -3,10 +3,8 @@
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
 
-from data_shards import ImageSet
 from trainer.errors import InputError
 from trainer.explain import figures
 from trainer.explain.diagnosis import Diagnosis, compare, map_points
@@ -27,7 +25,7 @@ def write_report(predictor: StoredModel, out: Path, data_changes: dict[str, str]
     """`data_changes` replaces settings of the run's `data` section, for data that has moved or is new."""
     if out.is_dir():
         raise InputError(f"--out: {out} is a folder. Name an HTML file.")
-    data = open_run_data(predictor.folder.parent, predictor.description, data_changes)
+    data = open_run_data(predictor.run_dir, predictor.description, data_changes)
     templates = Environment(
         loader=FileSystemLoader(Path(__file__).with_name("templates")),
         autoescape=True,
@@ -58,7 +56,7 @@ def _content(predictor: StoredModel, data: RunData) -> dict[str, Any]:
     shown, outputs = (test, outputs_beside(predictor, test, newest)) if test else (newest.images, newest.outputs)
     levels = switch_levels(predictor, home.outputs.concepts)
     return {
-        "title": predictor.folder.resolve().parent.name,
+        "title": predictor.run_dir.resolve().name,
         "description": predictor.description,
         "model": model,
         "class_names": predictor.class_names,
@@ -66,7 +64,6 @@ def _content(predictor: StoredModel, data: RunData) -> dict[str, Any]:
         "source_images": len(splits.source),
         "replaced": data.replaced,
         "source_is_verified": data.source_is_verified,
-        "tested_in_source": _count_in_source(test, data) if test else 0,
         "scored_on": "development" if splits.test_is_development else "test",
         "colours": figures.COLOURS,
         "findings": findings,
@@ -77,11 +74,6 @@ def _content(predictor: StoredModel, data: RunData) -> dict[str, Any]:
         "results": results(predictor, test, outputs) if test else None,
         "samples": samples(predictor, shown, outputs, levels) if model.class_reads_concepts else [],
     }
-
-
-def _count_in_source(test: ImageSet, data: RunData) -> int:
-    parts = [part.content_ids for part in (data.splits.source, data.splits.source_validation) if part]
-    return int(np.isin(test.content_ids, np.concatenate(parts)).sum()) if parts else 0
 
 
 def _map(diagnosis: Diagnosis) -> str | None:

@@ -137,7 +137,6 @@ def _next_step(predictor: StoredModel, out: Path) -> str:
     folders = (run.with_name(f"{run.name}-labelled{f'-{number}' * (number > 1)}") for number in itertools.count(1))
     words = ["conceptshift", "train", "--config", str(run / CONFIG), "--data.labelled", sheet]
     words += ["--method", method] * is_users_method(method)
-    words += ["--data.drop_overlap", "true"] * bool(data.test or data.development)
     words += ["--run_dir", str(next(folder for folder in folders if not folder.exists()))]
     command = shlex.join(words)
     with suppress(InputError):  # the run's relative paths start where it was trained

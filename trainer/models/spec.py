@@ -16,7 +16,8 @@ class ModelSpec:
     concept_groups: tuple[str, ...]
     network: Network
     architecture: dict[str, Any] | None = None
-    """A transformers backbone's own configuration, so that a stored model opens offline."""
+    """Set where stored weights will follow, so that no published ones are needed: a transformers backbone's own
+    configuration, and {} for any other."""
     word_concepts: tuple[str, ...] = ()
     """Those of `concept_names` that a text model labelled, wherever the source's table did not."""
     frozen: bool = False
