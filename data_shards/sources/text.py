@@ -78,10 +78,6 @@ class Table:
     passed_over: Sequence[int] = ()
     """The lines of titles, comments and repeated headers."""
 
-    def __post_init__(self) -> None:
-        if not isinstance(self.rows, Rows):
-            object.__setattr__(self, "rows", Rows.of(self.rows, len(self.header)))
-
     def cells(self, column: int) -> Column:
         return self.rows.columns[column]
 

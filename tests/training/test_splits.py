@@ -89,7 +89,7 @@ def test_early_stopping_keeps_the_best_validated_model_across_a_resume(task, tmp
 
 def test_a_stored_model_never_scores_its_own_shots(task, tmp_path):
     run(task, tmp_path / "run", {"method": "source_target", "data.shots": 2, "data.development": 10, "steps": 1})
-    model = trainer.load(shutil.copytree(tmp_path / "run" / "model", tmp_path / "moved"))
+    model = trainer.load(shutil.copytree(tmp_path / "run", tmp_path / "moved"))
     scores = model.evaluate(open_images(str(task / "target")))
     assert (scores["n"], scores["test_images_left_out"]) == (44, 20)
     model.report(tmp_path / "report.html", source=str(task / "source"), test=str(task / "target"))
