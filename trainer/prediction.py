@@ -173,7 +173,7 @@ class StoredModel:
     def answer_batches(self, batches: Sequence[Sequence[Picture]], unfamiliar: bool = False) -> Iterator[Answered]:
         """Every answer for a loose image comes from here. Images are decoded while the model works."""
         for pictures, decoded in zip(batches, self._decoded(batches), strict=True):
-            read = [pair for pair in zip(pictures, decoded, strict=True) if isinstance(pair[1], Tensor)]
+            read = [(one, own) for one, own in zip(pictures, decoded, strict=True) if isinstance(own, Tensor)]
             answers: list[Answer] = []
             scores: list[float] = []
             if read:
@@ -355,7 +355,7 @@ class StoredModel:
         specs = [images] if isinstance(images, str | os.PathLike) else images
         layout = layout.knowing(self.class_names)  # so that a table's NA or -1 can be one of them
         conversion = self.description.conversion
-        return open_images(list(map(os.fspath, specs)), layout=layout, conversion=conversion, **options)
+        return open_images([os.fspath(spec) for spec in specs], layout=layout, conversion=conversion, **options)
 
     def aligned(self, images: ImageSet) -> ImageSet:
         """The set, numbered as this model's classes and labelled concepts are."""
