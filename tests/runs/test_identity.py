@@ -186,4 +186,6 @@ def test_the_report_knows_the_training_images(task, tmp_path, monkeypatch, capsy
     shutil.rmtree(tmp_path / "home/src")
     assert "holds other images or labels than the model was trained on" in report()
     said = report("--source=src", f"--test={task / 'test'}")
-    assert "are not those that the model was trained on" in said and "cannot be checked" in said
+    assert "are not those that the model was trained on" in said and "this is training accuracy" in said
+    (tmp_path / "run/image_hashes.safetensors").unlink()
+    assert "cannot be checked" in report("--source=src", f"--test={task / 'test'}")

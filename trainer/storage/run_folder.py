@@ -43,6 +43,7 @@ _MAY_CHANGE = (
     "eval_batch_size",
     "data.root",
     "data.test",
+    "data.drop_overlap",
     "network.activation_checkpointing",
     *(f"distributed.{name}" for name in Distributed.model_fields),
 )
