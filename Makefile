@@ -36,7 +36,7 @@ cluster-check: $(VENV)/.installed-extras
 
 # Installs nothing, so that it runs without a network: it uses PYTHON if given, or .venv if that has pytest.
 gpu-check:
-	PYTHONDONTWRITEBYTECODE= PYTHONPATH=.:kernels:$$PYTHONPATH $(GPU_PYTHON) -m benchmarks.gpu_check --out $(or $(OUT),runs/gpu-check)
+	PYTHONDONTWRITEBYTECODE= PYTHONPATH=.:kernels:$$PYTHONPATH $(GPU_PYTHON) -m benchmarks.speed.gpu_check --out $(or $(OUT),runs/gpu-check)
 
 # The oldest release of every dependency that pyproject.toml allows, in a new environment. pip cannot choose those.
 bounds-check:

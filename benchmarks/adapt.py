@@ -23,11 +23,11 @@ from benchmarks.timing import write_csv
 from data_shards import ImageSet, open_images
 from trainer.adaptation.class_names import TEMPLATES, spoken
 from trainer.config import Config
-from trainer.engine.run import train
+from trainer.data.splits import open_splits
 from trainer.features.table import FeaturePass, FeatureTable
-from trainer.files import json_digest
-from trainer.recipes import load_config
-from trainer.splits import open_splits
+from trainer.pipeline import train
+from trainer.plumbing.files import json_digest
+from trainer.recipes.loading import load_config
 from trainer.words.reader import Reader
 
 PROBE_C = 30

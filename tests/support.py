@@ -23,9 +23,9 @@ from sklearn.datasets import load_digits
 from data_shards import Batch
 from tests.warm import WarmProcess
 from trainer.config import Network
-from trainer.engine.run import train
 from trainer.models.spec import ModelSpec
-from trainer.recipes import load_config
+from trainer.pipeline import train
+from trainer.recipes.loading import load_config
 
 REPOSITORY = Path(__file__).resolve().parents[1]
 CLASSES = ("zero", "one", "two", "three")

@@ -8,8 +8,8 @@ from pathlib import Path
 import pytest
 
 from tests.support import REPOSITORY
-from trainer.cli import main
-from trainer.recipes import load_config
+from trainer.commands.cli import main
+from trainer.recipes.loading import load_config
 from trainer.studies.plan import plan, read_study
 
 PAGES = [REPOSITORY / "README.md", *sorted((REPOSITORY / "docs").glob("*.md"))]

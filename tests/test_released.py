@@ -8,7 +8,7 @@ import pytest
 
 from data_shards import open_images
 from tests.support import metrics_of
-from trainer.cli import main
+from trainer.commands.cli import main
 
 
 @pytest.fixture

@@ -10,7 +10,7 @@ from pathlib import Path
 from unittest import mock
 
 _PROCESSES = multiprocessing.get_context("forkserver")
-_SLOW_IMPORTS = ["trainer.cli", "trainer.engine.run", "trainer.methods.unified", "data_shards.packing", "timm"]
+_SLOW_IMPORTS = ["trainer.commands.cli", "trainer.pipeline", "trainer.methods.unified", "data_shards.packing", "timm"]
 _SLOW_IMPORTS += ["torch._dynamo", "accelerate.commands.accelerate_cli", "sklearn.svm", "deepspeed", __name__]
 _WRITE_ENVIRONMENT = "import json, os, sys; json.dump({**os.environ}, open(sys.argv[1] + os.environ['RANK'], 'w'))"
 

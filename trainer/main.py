@@ -9,6 +9,6 @@ if __name__ == "__main__":
         here = Path(__file__).resolve().parent
         sys.path[:] = [str(here.parent), str(here.parent / "kernels"), *(p for p in sys.path if Path(p) != here)]
 
-    from trainer.cli import main
+    from trainer.commands.cli import main
 
     sys.exit(main(sys.argv[1:] if sys.argv[1:2] == ["predict"] else ["train", *sys.argv[1:]]))

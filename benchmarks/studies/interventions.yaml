@@ -1,4 +1,4 @@
-# The runs whose curves `python -m benchmarks.interventions` draws.
+# The runs whose curves `python -m benchmarks.explanations.interventions` draws.
 columns:
   Accuracy %: target.accuracy
   Concept F1 %: target.concept_f1

@@ -1,4 +1,4 @@
-# Paper 1's Tables 1 and 2, and our swap loss. `python -m benchmarks.paper1_curves` then draws these runs' interventions.
+# Paper 1's Tables 1 and 2, and our swap loss. `python -m benchmarks.explanations.paper1_curves` then draws these runs' interventions.
 recipe: common/paper1_birds_cpu
 seeds: [0, 1, 2]
 tasks:

@@ -9,6 +9,6 @@ methods:
   - {method: pcbm, settings: {steps: 1000, optim.schedule: constant}}
   - conda
 protocol: >
-  The concepts are the 28 phrases of benchmarks/words/office31*.txt. Their table is model-labelled, and only sets where a
+  The concepts are the 28 phrases of benchmarks/explanations/phrases/office31*.txt. Their table is model-labelled, and only sets where a
   concept's value is one half. The rate and schedule were chosen on 300 amazon images, held out by data.development,
   which are among those scored. The probe and zero_shot draw no random numbers.

@@ -14,7 +14,7 @@ from sklearn.linear_model import LogisticRegression
 import trainer
 from data_shards import open_images
 from tests.support import assert_same_state, checkpoints_of, metrics_of, run
-from trainer.cli import main
+from trainer.commands.cli import main
 from trainer.errors import InputError
 from trainer.features.table import FeaturePass, FeatureTable
 

@@ -9,7 +9,7 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import cohen_kappa_score
 from sklearn.neighbors import kneighbors_graph
 
-from benchmarks.adapt_scale import made_up
+from benchmarks.scale.adapt_scale import made_up
 from trainer.adaptation.kinds import find_kinds
 from trainer.adaptation.labelling import Labeller, Source, Tuning, evened, fit_probe, whitener
 from trainer.adaptation.neighbours import NeighbourGraph

@@ -19,14 +19,14 @@ from data_shards import Stream, View, open_images, train_batches
 from data_shards.order import BalancedOrder
 from tests.support import NO_NAMES, assert_same_state, checkpoints_of, metrics_of, run, spec
 from trainer.adaptation.labelling import evened
-from trainer.cli import main
-from trainer.evaluation.calibration import calibration_error, temperature_for
-from trainer.evaluation.familiarity import Familiarity
+from trainer.commands.cli import main
 from trainer.evaluation.metrics import concept_auc
 from trainer.evaluation.pruning import pruned
-from trainer.evaluation.signs import read_signs
-from trainer.evaluation.verdict import judge
 from trainer.models.concept_embedding import ConceptEmbeddingModel
+from trainer.trust.calibration import calibration_error, temperature_for
+from trainer.trust.familiarity import Familiarity
+from trainer.trust.signs import read_signs
+from trainer.trust.verdict import judge
 
 
 @pytest.fixture(scope="module")

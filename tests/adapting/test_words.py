@@ -16,7 +16,7 @@ from data_shards import open_images
 from tests.support import AWKWARD_CONCEPT, assert_same_state, checkpoints_of, metrics_of, run
 from trainer.adaptation.class_names import are_words, spoken
 from trainer.adaptation.groups import find_groups
-from trainer.cli import main
+from trainer.commands.cli import main
 from trainer.errors import InputError
 from trainer.words.concepts import label_with_words
 from trainer.words.naming import best_phrases

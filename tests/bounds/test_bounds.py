@@ -18,7 +18,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 import trainer
 from tests.support import REPOSITORY, assert_same_state, environment, flags, launcher, metrics_of, run
-from trainer.cli import main
+from trainer.commands.cli import main
 
 pytestmark = pytest.mark.bounds
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="DALI is for Linux")

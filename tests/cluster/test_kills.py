@@ -16,7 +16,7 @@ from PIL import Image
 from sklearn.datasets import load_digits
 
 from tests.support import assert_same_state, environment
-from trainer.cli import main
+from trainer.commands.cli import main
 
 pytestmark = pytest.mark.cluster
 KILLS = 100
@@ -26,7 +26,7 @@ PHASES = {
     "features": ("trainer.features.table:FeatureTable", "_compute", 5),
     "training": ("trainer.engine.loop:Loop", "run", 5),
     "checkpoint": ("trainer.engine.checkpoints:Checkpoints", "_write", 3),
-    "last save": ("trainer.engine.run", "write_results", 2),
+    "last save": ("trainer.pipeline", "write_results", 2),
 }
 
 

@@ -6,7 +6,7 @@ import torch
 import torch.distributed as dist
 from accelerate import Accelerator
 
-from trainer.cli import main
+from trainer.commands.cli import main
 
 
 def wrap(accelerator, model):

@@ -18,9 +18,9 @@ from accelerate.state import AcceleratorState, GradientState
 
 from tests.device_reads import noting_reads
 from tests.traced import compile_with
-from trainer.engine.run import train
 from trainer.engine.stepper import Stepper
-from trainer.recipes import load_config
+from trainer.pipeline import train
+from trainer.recipes.loading import load_config
 
 
 def main():

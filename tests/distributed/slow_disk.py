@@ -8,8 +8,8 @@ from pathlib import Path
 
 import psutil
 
-from trainer.cli import main
-from trainer.engine import run
+from trainer import pipeline
+from trainer.commands.cli import main
 from trainer.engine.checkpoints import Checkpoints
 
 TIMEOUT = 3
@@ -37,6 +37,6 @@ def save_the_first_slowly(self, checkpoint, save=Checkpoints.save):
 if __name__ == "__main__":
     if os.environ["RANK"] == "0":
         Checkpoints.save = save_the_first_slowly
-        write_results = run.write_results
-        run.write_results = lambda *arguments: slowly(lambda metrics: metrics)(write_results(*arguments))
+        write_results = pipeline.write_results
+        pipeline.write_results = lambda *arguments: slowly(lambda metrics: metrics)(write_results(*arguments))
     sys.exit(main(["train", *sys.argv[1:], f"--distributed.timeout={TIMEOUT}", "--checkpoint_every=2"]))

@@ -6,8 +6,8 @@ import time
 from pathlib import Path
 from pkgutil import resolve_name
 
-from trainer.cli import main
-from trainer.engine import watchdog
+from trainer.commands.cli import main
+from trainer.distributed import watchdog
 
 
 def stay(*_, **__):

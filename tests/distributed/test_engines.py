@@ -24,8 +24,8 @@ from tests.support import (
     state_of,
 )
 from tests.warm import run_ranks
-from trainer.checking import flatten
 from trainer.engine.stepper import Stepper
+from trainer.recipes.checking import flatten
 
 # Without batch statistics an untrained network's features barely depend on the image, unless its input is large.
 SGD = {"network.batch_norm": "frozen", "network.std": 0.02, "optim.name": "sgd", "optim.lr": 0.03, "steps": 4}

@@ -10,7 +10,7 @@ import pytest
 import torch.distributed as dist
 
 from tests.support import flags, free_port, start_warm, wait_until
-from trainer.engine import watchdog
+from trainer.distributed import watchdog
 
 STUCK = str(Path(__file__).with_name("stuck.py"))
 FEATURES = "trainer.features.table.compute_features"
@@ -42,9 +42,7 @@ def test_ranks_with_other_images_refuse(task, tmp_path):
     assert "Ranks 0 and 1 differ in the target images" in (tmp_path / "log").read_text()
 
 
-@pytest.mark.parametrize(
-    "phase", [FEATURES, pytest.param("trainer.engine.run.write_results", marks=pytest.mark.cluster)]
-)
+@pytest.mark.parametrize("phase", [FEATURES, pytest.param("trainer.pipeline.write_results", marks=pytest.mark.cluster)])
 def test_the_stop_file_is_honoured_outside_the_steps(task, tmp_path, phase):
     commands, stop = [[STUCK, *flags(task, tmp_path / "run", FROZEN)]] * 2, tmp_path / "stop"
     with two_machines(commands, tmp_path, STUCK_IN=phase, CONCEPTSHIFT_STOP_FILE=str(stop)) as ranks:

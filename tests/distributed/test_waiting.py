@@ -20,8 +20,8 @@ from tests.support import (
     start,
     start_warm,
 )
-from trainer.engine import devices
-from trainer.engine.meeting import meeting
+from trainer.distributed import devices
+from trainer.distributed.meeting import meeting
 from trainer.errors import InputError, TrainingError
 
 SLOW_DISK, MAIN = str(Path(__file__).with_name("slow_disk.py")), str(REPOSITORY / "trainer" / "main.py")

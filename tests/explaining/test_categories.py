@@ -10,7 +10,7 @@ import torch
 
 import trainer
 from tests.support import run, spec
-from trainer.cli import main
+from trainer.commands.cli import main
 from trainer.models.bottlenecks import ConceptBottleneck, PostHocBottleneck
 from trainer.models.categories import OneValueAColumn
 from trainer.models.concept_embedding import ConceptEmbeddingModel

@@ -14,7 +14,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 import trainer
 from data_shards import eval_batches, open_images
 from tests.support import AWKWARD_CLASS, AWKWARD_CONCEPT, TEST_IMAGES, metrics_of, run
-from trainer.cli import main
+from trainer.commands.cli import main
 from trainer.errors import InputError
 from trainer.evaluation.interventions import intervention_curves
 from trainer.evaluation.metrics import collapse_warning

@@ -8,7 +8,7 @@ import torch
 from PIL import Image
 
 import trainer
-from trainer.cli import main
+from trainer.commands.cli import main
 
 RUN_ALONE = """
 import json, sys, torch

@@ -9,7 +9,7 @@ import torch
 import trainer
 from tests.small_baselines import BASELINES
 from tests.support import NO_NAMES, run
-from trainer.cli import main
+from trainer.commands.cli import main
 from trainer.methods import method_files
 
 METHODS = {name: settings for name, settings in BASELINES.items() if name != "harmonised"} | {

@@ -10,7 +10,7 @@ from PIL import Image
 import trainer
 from data_shards import View, eval_pixels
 from tests.support import AWKWARD_CONCEPT, spec
-from trainer.cli import main
+from trainer.commands.cli import main
 from trainer.explain.concept_maps import Trace
 from trainer.explain.lettering import wrapped
 from trainer.explain.overlay import overlay

@@ -12,7 +12,7 @@ import torch
 import trainer
 from data_shards import open_images
 from tests.support import AWKWARD_CLASS, AWKWARD_CONCEPT, AWKWARD_FILE, metrics_of, spec
-from trainer.cli import main
+from trainer.commands.cli import main
 from trainer.explain import report
 from trainer.explain.examples import varied_examples
 from trainer.explain.reliance import reliance

@@ -14,12 +14,12 @@ from sklearn.datasets import make_blobs
 import trainer
 from data_shards import open_images
 from tests.support import AWKWARD_FILE, CLASSES, run
-from trainer.cli import main
+from trainer.commands.cli import main
 from trainer.explain import suggesting
 from trainer.explain.doubting import doubts_of
 from trainer.explain.label_sheet import write_sheet
-from trainer.explain.picking import pick
 from trainer.explain.suggesting import suggest
+from trainer.trust.picking import pick
 
 NAMES = ("=1+1.png", "-a, b.png", "輪 é;.png", f"{AWKWARD_FILE}.png", "a\\b.png", "a_b.png", " x\ny.png", "lossy.webp")
 

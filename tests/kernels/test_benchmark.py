@@ -3,8 +3,9 @@ import csv
 import pytest
 import torch
 
-from benchmarks import kernels, kernels_cases, kernels_plot, timing
-from benchmarks.kernels_cases import FALLBACK, FLOOR, OURS
+from benchmarks import timing
+from benchmarks.speed import kernels, kernels_cases, kernels_plot
+from benchmarks.speed.kernels_cases import FALLBACK, FLOOR, OURS
 from tests.kernels.support import CPU, assert_near
 
 

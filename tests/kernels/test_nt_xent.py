@@ -6,7 +6,7 @@ import torch
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from benchmarks.kernels_cases import lightly_loss
+from benchmarks.speed.kernels_cases import lightly_loss
 from benchmarks.timing import peak_megabytes
 from concept_kernels import nt_xent, reference
 from concept_kernels.backends import kernels_for

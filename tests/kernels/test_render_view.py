@@ -6,7 +6,7 @@ import torch
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from benchmarks.launches import device_launches
+from benchmarks.speed.launches import device_launches
 from concept_kernels import VIEW_STEPS, nt_xent, plain_views, render_view
 from concept_kernels.view_steps import NOISE_CELLS, as_table
 from tests.kernels.support import NATIVE_TYPES, leaves, random

@@ -8,7 +8,7 @@ from safetensors.torch import save_file
 
 import trainer
 from tests.support import NO_NAMES, assert_same_state, run
-from trainer.cli import main
+from trainer.commands.cli import main
 
 
 def test_the_model_has_the_runs_verdict_and_gives_its_scores(task, tmp_path):

@@ -11,7 +11,7 @@ from PIL import Image
 import trainer
 from data_shards import open_images
 from tests.support import REPOSITORY, TEST_IMAGES, TINY_RUN, contents, launcher, run, start_warm
-from trainer.cli import main
+from trainer.commands.cli import main
 from trainer.storage.model import Verdict, read_description, save_description
 
 POOR = {"verdict": "poor", "summary": "It is probably right on 31%.", "advice": "Do not rely on it."}

@@ -11,9 +11,9 @@ from safetensors.torch import load_file, save_file
 
 import trainer
 from tests.support import TINY_RUN, checkpoints_of, contents, flags, metrics_of, run
-from trainer.cli import main
-from trainer.files import json_digest
-from trainer.recipes import load_config
+from trainer.commands.cli import main
+from trainer.plumbing.files import json_digest
+from trainer.recipes.loading import load_config
 
 
 def edit_json(file, change):

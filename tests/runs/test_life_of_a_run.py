@@ -17,7 +17,7 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, precondition,
 
 import trainer
 from tests.support import TINY_RUN, checkpoints_of, contents, flags, run
-from trainer.cli import main
+from trainer.commands.cli import main
 
 LONGEST = 5
 SETTINGS = TINY_RUN | {"checkpoint_every": 1, "keep_checkpoints": 2}

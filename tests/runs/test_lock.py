@@ -9,7 +9,7 @@ import socket
 import pytest
 
 from tests.support import contents
-from trainer.cli import main
+from trainer.commands.cli import main
 from trainer.errors import InputError
 from trainer.methods.rce import Rce
 from trainer.storage import run_lock

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from tests.support import contents
-from trainer.cli import main
+from trainer.commands.cli import main
 from trainer.explain.predictor import Predictor
 
 COMMANDS = {

@@ -13,12 +13,12 @@ import trainer
 import trainer.config
 from data_shards import open_images
 from tests.support import CONCEPTS, contents, flags, metrics_of, run
-from trainer.cli import main
+from trainer.commands.cli import main
 from trainer.engine.board import log_concepts
 from trainer.engine.event_file import WholeSummaryWriter
 from trainer.evaluation.outputs import Outputs
-from trainer.files import as_text
-from trainer.recipes import load_config
+from trainer.plumbing.files import as_text
+from trainer.recipes.loading import load_config
 
 
 @pytest.mark.parametrize("name", ["GraphNet", "StepsAhead", "ProfileNet"])

@@ -12,11 +12,11 @@ from tensorboard.compat.proto.event_pb2 import Event
 import trainer
 from data_shards.own_outputs import remember
 from tests.support import TEST_IMAGES, TINY_RUN, contents, files_limited_to, flags
-from trainer import files
-from trainer.cli import main
+from trainer.commands.cli import main
 from trainer.engine.event_file import WholeSummaryWriter
 from trainer.explain.predictor import Predictor
 from trainer.methods.rce import Rce
+from trainer.plumbing import files
 
 
 @pytest.fixture

@@ -11,11 +11,11 @@ from safetensors.torch import save_file
 import trainer
 from data_shards import open_images
 from tests.support import assert_same_state, run, spec, state_of
-from trainer import batch_norm
 from trainer.config import Optim
 from trainer.engine.optimizer import build_optimizer, learning_rate
 from trainer.errors import InputError
 from trainer.methods.baselines.source_target import Settings, SourceTarget
+from trainer.models import batch_norm
 from trainer.models.backbones import build_backbone
 from trainer.models.small_maps import SmallMapConv, speed_up_small_maps
 

@@ -11,16 +11,16 @@ import pytest
 import torch
 
 import trainer
-from benchmarks.workload import make_trainer
+from benchmarks.speed.workload import make_trainer
 from data_shards import open_images
 from tests.small_baselines import BASELINES, UNDER_ZERO
 from tests.support import CLASSES, TEST_IMAGES, assert_same_state, checkpoints_of, flags, run, spec
-from trainer.cli import main
+from trainer.commands.cli import main
 from trainer.errors import InputError
-from trainer.files import remove
 from trainer.methods import method_files
 from trainer.models.backbones import build_backbone
 from trainer.models.clip import concept_vectors
+from trainer.plumbing.files import remove
 
 WITH_REPORT = (
     "dann_concepts",

@@ -19,7 +19,7 @@ from tests.support import (
     run,
     state_of,
 )
-from trainer.cli import main
+from trainer.commands.cli import main
 from trainer.methods.concept_uda import ConceptUda
 
 SETTINGS = {"checkpoint_every": 2, "concept_uda.randint": 0.3, "concept_uda.alignment": "uncapped"}

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from benchmarks.workload import make_trainer
+from benchmarks.speed.workload import make_trainer
 from tests.support import run, state_of
 
 pytestmark = pytest.mark.gpu

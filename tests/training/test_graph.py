@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 import torch
 
-from benchmarks.launches import recorded_calls
-from benchmarks.workload import make_trainer
+from benchmarks.speed.launches import recorded_calls
+from benchmarks.speed.workload import make_trainer
 from tests.support import NO_NAMES, REPOSITORY, assert_same_state, environment, flags, metrics_of, run
 from trainer.engine.dials import Dials, shapes_of
 from trainer.engine.tally import Tally

@@ -6,7 +6,7 @@ import torch
 
 import trainer
 from tests.support import assert_same_state, metrics_of
-from trainer.cli import main
+from trainer.commands.cli import main
 from trainer.methods.baselines.source_target import SourceTarget
 
 

@@ -11,11 +11,11 @@ import torch
 import trainer
 from tests.support import REPOSITORY, environment, flags, launcher, metrics_of
 from tests.warm import run_ranks
-from trainer.cli import main
+from trainer.commands.cli import main
 from trainer.config import Section
 from trainer.methods import method_class, source_digest
 from trainer.methods.baselines.dann import Dann
-from trainer.recipes import RUN_HEADER, load_config
+from trainer.recipes.loading import RUN_HEADER, load_config
 from trainer.studies.plan import plan, read_study
 
 EXAMPLE, CONCEPT_EXAMPLE = re.findall(

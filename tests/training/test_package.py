@@ -13,7 +13,7 @@ USE = """
 import pathlib, sys
 sys.modules.update(dict.fromkeys(["deepspeed", "onnx", "onnxscript", "onnxruntime", "nvidia.dali"]))
 import concept_kernels, data_shards, trainer
-from trainer.cli import main
+from trainer.commands.cli import main
 assert all("installed" in module.__file__ for module in (concept_kernels, data_shards, trainer))
 assert main(["train", "--steps=2"]) == main(["launch-files"]) == 0
 assert main(["export", "runs/demo", "--out=model.onnx"]) == 2

@@ -8,10 +8,10 @@ import yaml
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from trainer.cli import main
+from trainer.commands.cli import main
 from trainer.errors import InputError
-from trainer.recipe_text import RecipeReader
-from trainer.recipes import load_config
+from trainer.recipes.loading import load_config
+from trainer.recipes.text import RecipeReader
 
 SURPRISES = "2024_01 010 0x1F 1e3 1.10 1:30 no ON true .inf .nan 2026-01-02 2026-13-45 = +1 0b1 ~old".split()  # noqa: SIM905
 TEXT = st.sampled_from(SURPRISES) | st.text("a1_.:-#&*!|>%@,[]{}'\"\\ \t\n\x85é輪🙂", min_size=1)
@@ -169,7 +169,7 @@ def test_bad_flags_are_refused(flag, message, capsys):
 @contextlib.contextmanager
 def warnings_of(caplog):
     """The command line stops its loggers from propagating."""
-    logger = logging.getLogger("trainer.recipes")
+    logger = logging.getLogger("trainer.recipes.loading")
     logger.addHandler(caplog.handler)
     yield
     logger.removeHandler(caplog.handler)

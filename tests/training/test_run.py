@@ -22,7 +22,7 @@ from tests.support import (
     run,
     state_of,
 )
-from trainer.cli import main
+from trainer.commands.cli import main
 
 LEARNS = {"steps": 160, "batch_size": 16, "optim.lr": 0.003, "concept_uda.embedding_size": 64}
 

@@ -8,11 +8,11 @@ import yaml
 from PIL import Image
 
 from tests.support import environment
-from trainer.catalogue import RECIPES, preset_names
-from trainer.cli import main
+from trainer.commands.cli import main
 from trainer.errors import InputError
 from trainer.methods import method_files
-from trainer.recipes import build_config, flatten, load_config, recipe_names
+from trainer.recipes.catalogue import RECIPES, preset_names
+from trainer.recipes.loading import build_config, flatten, load_config, recipe_names
 
 
 def test_every_method_has_a_valid_recipe_in_every_family_of_tasks():
@@ -170,7 +170,7 @@ def test_help_explains_every_setting(capsys):
 
 def test_help_and_mistakes_do_not_wait_for_torch():
     code = (
-        "import sys; from trainer.cli import main; main(['train', '--help']); main(['train', '--stpes=1']); "
+        "import sys; from trainer.commands.cli import main; main(['train', '--help']); main(['train', '--stpes=1']); "
         "main(['recipes']); sys.exit('torch' in sys.modules or 'numpy' in sys.modules)"
     )
     assert subprocess.run([sys.executable, "-c", code], env=environment(), capture_output=True).returncode == 0

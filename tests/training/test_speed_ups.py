@@ -7,13 +7,13 @@ import pytest
 import torch
 
 from tests.support import flags, spec
-from trainer.building import build_method
+from trainer.data.splits import open_splits
+from trainer.distributed.launch import Launch
 from trainer.engine import speed_ups
-from trainer.engine.launch import Launch
+from trainer.methods.building import build_method
 from trainer.models.backbones import build_backbone
 from trainer.models.compiling import forward_operations
-from trainer.recipes import load_config
-from trainer.splits import open_splits
+from trainer.recipes.loading import load_config
 
 GPU = Launch(0, 1, torch.device("cuda"), "bf16", deepspeed=False)
 

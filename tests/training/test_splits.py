@@ -11,11 +11,11 @@ import tifffile
 import trainer
 from data_shards import Conversion, open_images
 from tests.support import flags, run
-from trainer.cli import main
+from trainer.commands.cli import main
 from trainer.config import Data
+from trainer.data.splits import open_splits
 from trainer.engine.selection import choose
 from trainer.errors import InputError
-from trainer.splits import open_splits
 
 
 def splits_of(task, **settings):

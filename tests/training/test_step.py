@@ -12,7 +12,8 @@ import joblib
 import pytest
 import torch
 
-from benchmarks import gpu_check, scaling, step
+from benchmarks.scale import scaling
+from benchmarks.speed import gpu_check, step
 from tests.device_reads import ONLY_WHEN_LOGGING, WATCHED, noting_reads
 from tests.support import ACCELERATE, REPOSITORY, assert_same_state, environment, run
 from tests.traced import compile_with
@@ -96,7 +97,7 @@ def test_every_stage_of_the_gpu_check_runs_at_a_tiny_size(tmp_path, monkeypatch)
 def test_accelerates_one_thread_is_kept_only_if_the_user_chose_it(tmp_path, variables, flags, threads):
     script = tmp_path / "count.py"
     script.write_text(
-        "import torch; from trainer.engine.threads import share_cores\n"
+        "import torch; from trainer.distributed.threads import share_cores\n"
         "share_cores(None, torch.device('cpu')); print(torch.get_num_threads())"
     )
     env = {name: value for name, value in environment().items() if name != "OMP_NUM_THREADS"} | variables

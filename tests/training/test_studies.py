@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from tests.support import REPOSITORY, environment, metrics_of, run
-from trainer.cli import main
+from trainer.commands.cli import main
 from trainer.studies import running
 from trainer.studies.plan import plan, read_study
 

@@ -12,7 +12,7 @@ from data_shards import ImageSet
 from trainer.adaptation.kinds import BLOCK, find_kinds, some_of_each
 from trainer.adaptation.labelling import Hints, Labeller, Source, Tuning, class_sums, whitener
 from trainer.adaptation.source_memory import SourceMemory, moments
-from trainer.progress import progress
+from trainer.plumbing.progress import progress
 
 SMALL_TARGET = 200
 """A smaller one counts for less, since a batch repeats its images and so their wrong labels."""

@@ -9,11 +9,11 @@ from typing import TYPE_CHECKING, Any
 
 from data_shards import DataError
 from data_shards.errors import WorkerDied
-from trainer.checking import flatten
 from trainer.commands.notices import LOGGERS, Notices, notice_level
 from trainer.errors import InputError, TrainingError
 from trainer.methods import name_of
-from trainer.recipes import resolve
+from trainer.recipes.checking import flatten
+from trainer.recipes.loading import resolve
 
 if TYPE_CHECKING:
     from trainer.explain.predictor import Predictor
@@ -25,9 +25,9 @@ def train_in_this_process(layers: Sequence[Mapping[str, Any]]) -> "Predictor":
 
         import torch
 
-        from trainer.engine.devices import choose_device
-        from trainer.engine.run import train
+        from trainer.distributed.devices import choose_device
         from trainer.explain.predictor import Predictor
+        from trainer.pipeline import train
 
         threads = torch.get_num_threads()
         try:

@@ -97,7 +97,7 @@ def add_model_commands(commands: Any) -> None:
 
 
 def _load(arguments: argparse.Namespace, device: str | None = None) -> "Predictor":
-    from trainer.progress import waiting
+    from trainer.plumbing.progress import waiting
 
     with waiting("Opening the model", shown=os.environ.get("RANK", "0") == "0"):
         from trainer.explain.predictor import Predictor
@@ -142,13 +142,13 @@ def _evaluate(arguments: argparse.Namespace) -> None:
 def _predict(arguments: argparse.Namespace) -> int:
     device = arguments.device
     if device is None and "LOCAL_RANK" in os.environ:
-        from trainer.engine.devices import choose_device
-        from trainer.engine.threads import share_cores
+        from trainer.distributed.devices import choose_device
+        from trainer.distributed.threads import share_cores
 
         share_cores(None, device := choose_device())
     model = _load(arguments, device and str(device))
 
-    from trainer.explain.table import write_predictions
+    from trainer.prediction.table import write_predictions
 
     return 1 if write_predictions(model, arguments.images, arguments.out, arguments.unfamiliar) else 0
 

@@ -10,8 +10,8 @@ from pydantic import create_model
 
 from data_shards import View
 from trainer import config
-from trainer.checking import nested_section
 from trainer.methods import is_users_method, method_class, method_files, settings_class
+from trainer.recipes.checking import nested_section
 
 _USAGE = """\
 usage: conceptshift train [--config RECIPE_OR_FILE] [--task TASK] [--key.sub VALUE ...]

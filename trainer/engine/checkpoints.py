@@ -17,7 +17,7 @@ from torch import Tensor
 from data_shards.storage import checksum
 from trainer.engine.stepper import OptimizerState
 from trainer.errors import InputError, TrainingError
-from trainer.files import atomic, json_digest, remove
+from trainer.plumbing.files import atomic, json_digest, remove
 from trainer.storage.checkpoint_files import (
     FORMAT_VERSION,
     OPTIMIZER,

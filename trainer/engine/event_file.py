@@ -14,7 +14,7 @@ from tensorboard.compat.proto.event_pb2 import Event, SessionLog
 from tensorboard.summary.writer.record_writer import RecordWriter
 from torch.utils.tensorboard import FileWriter, SummaryWriter
 
-from trainer.files import remove
+from trainer.plumbing.files import remove
 
 _log = logging.getLogger(__name__)
 

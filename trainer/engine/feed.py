@@ -13,16 +13,16 @@ from torch import Tensor, nn
 
 from data_shards import Batch, ImageSet, Stream, View, choose_loader, eval_batches, train_batches
 from data_shards.order import step_positions
-from trainer.batch_norm import share_statistics
 from trainer.collectives import from_first_rank, gather_rows
 from trainer.config import Config, ViewSection
-from trainer.engine.launch import Launch
+from trainer.data.splits import Splits
+from trainer.distributed.launch import Launch
 from trainer.engine.stepper import AUTOCAST_TYPES
 from trainer.errors import InputError
 from trainer.features.table import FeaturePass, FeatureTable
 from trainer.methods.base import Need, Step, StreamName
 from trainer.models.backbones import Backbone
-from trainer.splits import Splits
+from trainer.models.batch_norm import share_statistics
 from trainer.words.concepts import label_with_words
 from trainer.words.reader import Reader
 

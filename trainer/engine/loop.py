@@ -10,15 +10,15 @@ import torch
 
 from trainer.collectives import rank
 from trainer.config import Config
+from trainer.distributed.meeting import wait_for_first_rank
+from trainer.distributed.stopping import StopRequests
 from trainer.engine.checkpoints import Checkpoint, Checkpoints
 from trainer.engine.feed import Feed
-from trainer.engine.meeting import wait_for_first_rank
 from trainer.engine.monitor import Monitor, Throughput, memory_in_use
 from trainer.engine.optimizer import learning_rate
 from trainer.engine.profiling import tracing
 from trainer.engine.selection import Selection
 from trainer.engine.stepper import Stepper
-from trainer.engine.stopping import StopRequests
 from trainer.engine.tally import NonFiniteLoss, Tally
 from trainer.errors import TrainingError
 from trainer.methods.base import Batches

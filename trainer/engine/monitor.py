@@ -14,11 +14,11 @@ import torch
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
-from trainer.checking import flatten
 from trainer.config import Config
 from trainer.engine.board import log_concepts, log_settings
 from trainer.engine.event_file import WholeSummaryWriter
 from trainer.evaluation.outputs import Samples
+from trainer.recipes.checking import flatten
 
 _log = logging.getLogger(__name__)
 _WARM_UP_STEPS = 10

@@ -8,15 +8,15 @@ from torch import Tensor
 
 from data_shards import ImageSet
 from trainer.adaptation.kinds import fair_sample
-from trainer.batch_norm import share_statistics
 from trainer.config import Config
+from trainer.data.splits import Splits
 from trainer.engine.feed import Feed
 from trainer.engine.stepper import Stepper
 from trainer.evaluation.criteria import choose
 from trainer.evaluation.metrics import collapse_warning, information, score
 from trainer.evaluation.outputs import Outputs, Samples, outputs_of
 from trainer.methods.base import Method
-from trainer.splits import Splits
+from trainer.models.batch_norm import share_statistics
 
 _UNLABELLED_SAMPLE, _SOURCE_SAMPLE = 2000, 256
 

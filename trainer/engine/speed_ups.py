@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from trainer.config import Config
-from trainer.engine.launch import Launch
+from trainer.distributed.launch import Launch
 from trainer.engine.updates import has_own_updates
 from trainer.errors import InputError
 from trainer.methods.base import Method

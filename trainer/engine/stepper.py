@@ -14,8 +14,8 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.optim.sgd import sgd
 
 from trainer.config import Config
+from trainer.distributed.meeting import tell_all
 from trainer.engine.dials import Dials
-from trainer.engine.meeting import tell_all
 from trainer.engine.optimizer import build_optimizer, learning_rate, state_keys
 from trainer.errors import InputError
 from trainer.methods.base import Average, Batches, Losses, Method, Step

@@ -6,10 +6,10 @@ import numpy as np
 from scipy.special import entr
 
 from data_shards import ImageSet
-from trainer.evaluation.calibration import calibration_error
 from trainer.evaluation.fidelity import fidelity
 from trainer.evaluation.outputs import Outputs
 from trainer.models.classifier import Classifier
+from trainer.trust.calibration import calibration_error
 
 
 def score(outputs: Outputs, images: ImageSet, model: Classifier) -> dict[str, Any]:

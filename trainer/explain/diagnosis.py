@@ -12,7 +12,7 @@ from data_shards import ImageSet
 from trainer.errors import InputError
 from trainer.evaluation.metrics import collapse_warning
 from trainer.explain.survey import SAMPLE, Domain, head_of, survey
-from trainer.prediction import StoredModel
+from trainer.prediction.model import StoredModel
 
 FEWEST_IMAGES = 10
 

@@ -11,7 +11,7 @@ from data_shards import ImageSet
 from trainer.adaptation.labelling import class_sums, whitener
 from trainer.adaptation.neighbours import NeighbourGraph
 from trainer.explain.looking import look_at
-from trainer.prediction import StoredModel
+from trainer.prediction.model import StoredModel
 
 BLOCK = 16384
 """The most images that are compared with each other."""

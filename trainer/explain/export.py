@@ -11,8 +11,8 @@ from torch import Tensor, nn
 
 from trainer.errors import InputError, TrainingError, import_extra
 from trainer.models.classifier import Classifier
-from trainer.prediction import StoredModel
-from trainer.progress import waiting
+from trainer.plumbing.progress import waiting
+from trainer.prediction.model import StoredModel
 from trainer.storage.outputs import check_output, output
 
 METADATA_KEY = "conceptshift.json"

@@ -3,7 +3,7 @@
 from pydantic import BaseModel, ValidationError
 
 from trainer.errors import InputError
-from trainer.prediction import StoredModel
+from trainer.prediction.model import StoredModel
 
 
 class _ClassNames(BaseModel):

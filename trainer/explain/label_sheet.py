@@ -21,7 +21,7 @@ from data_shards.sources.copies import ORIGINALS_FILE, content_id, folder_of_cop
 from data_shards.sources.headings import ADVICE_HEADINGS, heading
 from data_shards.sources.text import read_table
 from trainer.errors import InputError
-from trainer.files import as_text, write_text, written
+from trainer.plumbing.files import as_text, write_text, written
 
 HEADER = ("path", "label", *ADVICE_HEADINGS)
 # What a table's reader takes for something else, or some file system refuses.

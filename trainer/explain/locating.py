@@ -15,7 +15,7 @@ from trainer.errors import InputError
 from trainer.explain.concept_maps import Trace
 from trainer.explain.lettering import fonts_for, wrapped
 from trainer.explain.overlay import fitted, overlay, seen_box
-from trainer.prediction import Answer, Picture, StoredModel
+from trainer.prediction.model import Answer, Picture, StoredModel
 from trainer.storage.outputs import check_output, output
 
 _log = logging.getLogger(__name__)

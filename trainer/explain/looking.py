@@ -6,7 +6,7 @@ from torch import Tensor
 
 from data_shards import ImageSet
 from trainer.evaluation.looks import look
-from trainer.prediction import StoredModel
+from trainer.prediction.model import StoredModel
 
 
 class Look(NamedTuple):

@@ -10,8 +10,8 @@ import numpy as np
 import torch
 
 from data_shards.own_outputs import remember
-from trainer.prediction import BATCH_SIZE, Answer, Explanation, Images, Picture, StoredModel
-from trainer.progress import waiting
+from trainer.plumbing.progress import waiting
+from trainer.prediction.model import BATCH_SIZE, Answer, Explanation, Images, Picture, StoredModel
 from trainer.storage.outputs import check_output
 
 if TYPE_CHECKING:

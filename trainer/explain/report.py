@@ -14,8 +14,8 @@ from trainer.explain.report_samples import samples
 from trainer.explain.report_scores import results
 from trainer.explain.survey import head_of, outputs_beside, survey
 from trainer.explain.switches import switch_levels
-from trainer.files import written
-from trainer.prediction import StoredModel
+from trainer.plumbing.files import written
+from trainer.prediction.model import StoredModel
 from trainer.storage.run_data import RunData, open_run_data
 
 SURVEYED = 10_000

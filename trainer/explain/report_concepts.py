@@ -12,7 +12,7 @@ from trainer.explain.examples import varied_examples
 from trainer.explain.reliance import reliance
 from trainer.explain.shift import Shift, concept_shifts
 from trainer.explain.survey import Survey
-from trainer.prediction import StoredModel
+from trainer.prediction.model import StoredModel
 from trainer.storage.names import Suggestion
 
 _EXAMPLES, _EXAMPLE_SIDE, _BINS = 5, 88, 10

@@ -10,7 +10,7 @@ from trainer.explain import figures
 from trainer.explain.concept_maps import Trace
 from trainer.explain.overlay import fitted, overlay
 from trainer.explain.switches import switchboard_of_code
-from trainer.prediction import StoredModel
+from trainer.prediction.model import StoredModel
 
 _SAMPLES, _MISTAKES, _SIDE = 6, 2, 208
 

@@ -9,7 +9,7 @@ from trainer.evaluation.metrics import score
 from trainer.evaluation.outputs import Outputs
 from trainer.explain import figures
 from trainer.explain.survey import head_of
-from trainer.prediction import StoredModel
+from trainer.prediction.model import StoredModel
 
 SCORED_FOR_CURVES = 2000
 _MISTAKES, _MISTAKE_SIDE, _LARGEST_TABLE, _CONFUSIONS = 12, 128, 25, 10

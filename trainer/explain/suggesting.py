@@ -16,12 +16,12 @@ from trainer.errors import InputError
 from trainer.explain.doubting import BLOCK, doubtful_labels
 from trainer.explain.label_sheet import check_sheet, is_replaceable, write_sheet, write_table
 from trainer.explain.looking import look_at
-from trainer.explain.picking import pick
-from trainer.files import as_text
 from trainer.methods import is_users_method
-from trainer.prediction import StoredModel
+from trainer.plumbing.files import as_text
+from trainer.prediction.model import StoredModel
 from trainer.storage.run_data import open_run_data
 from trainer.storage.run_folder import CONFIG, stored_config
+from trainer.trust.picking import pick
 
 POOL, _PICKS_FROM_A_POOL = 8192, 1024
 """Memory is the square of a pool. A larger set is sampled, by its images' hashes."""

@@ -13,7 +13,7 @@ from trainer.adaptation.kinds import fair_sample
 from trainer.evaluation.outputs import Outputs
 from trainer.features.store import image_keys
 from trainer.models.classifier import Classifier, Prediction
-from trainer.prediction import StoredModel
+from trainer.prediction.model import StoredModel
 
 SAMPLE = 600
 _LOOK_WIDTH = 128

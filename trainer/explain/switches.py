@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from trainer.evaluation.prototypes import most_relevant
-from trainer.prediction import StoredModel
+from trainer.prediction.model import StoredModel
 
 MOST_SWITCHES = 11
 _ANSWERS_SHOWN, _CHUNK = 3, 256

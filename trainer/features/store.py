@@ -24,7 +24,7 @@ from data_shards.storage import cache_folder, checksum, unwritable, written_atom
 from trainer.errors import TrainingError
 from trainer.models.backbones import Backbone
 from trainer.models.text_encoder import TextEncoder
-from trainer.progress import progress
+from trainer.plumbing.progress import progress
 
 FORMAT, VERSION = "conceptshift-features", 1
 _TEXTS_IN_A_CHUNK = 32

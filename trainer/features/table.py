@@ -18,7 +18,7 @@ from trainer.features.computing import Extractor, compute_features
 from trainer.features.computing import FeaturePass as FeaturePass
 from trainer.features.store import FeatureStore, Places, image_keys
 from trainer.models.backbones import Backbone
-from trainer.progress import progress
+from trainer.plumbing.progress import progress
 
 _log = logging.getLogger(__name__)
 LARGEST_HELD = 128 * 2**20

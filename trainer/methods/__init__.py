@@ -28,7 +28,9 @@ _given_classes: dict[str, type] = {}
 def method_files() -> dict[str, Path]:
     """Of the shipped methods."""
     files = [*sorted(_FOLDER.glob("*.py")), *sorted(_FOLDER.glob("baselines/*.py"))]
-    return {file.stem: file for file in files if file.stem != "base" and not file.stem.startswith("_")}
+    return {
+        file.stem: file for file in files if file.stem not in ("base", "building") and not file.stem.startswith("_")
+    }
 
 
 def is_users_method(name: str) -> bool:

@@ -10,9 +10,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from data_shards import ImageSet, View
-from trainer.batch_norm import keeping_statistics
 from trainer.methods.base import Batches, Losses, Method, Need, Step, StreamName
 from trainer.methods.settings.rce import Settings
+from trainer.models.batch_norm import keeping_statistics
 from trainer.models.decoder import Decoder
 from trainer.models.self_explaining import RepresentativeConceptModel
 from trainer.models.spec import ModelSpec

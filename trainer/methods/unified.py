@@ -15,7 +15,6 @@ from torch import Tensor
 
 from data_shards import Batch, ImageSet, View
 from trainer.errors import InputError
-from trainer.memory import memory_limit
 from trainer.methods.base import Average, Batches, Losses, Method, Need, Step, StreamName
 from trainer.methods.settings.unified import Settings
 from trainer.models.classifier import Prediction
@@ -33,6 +32,7 @@ from trainer.objectives.supervised import (
     concept_swap_loss,
     labels_of,
 )
+from trainer.plumbing.memory import memory_limit
 
 _log = logging.getLogger(__name__)
 _SURENESS_RANGE = 0.15

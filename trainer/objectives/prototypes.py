@@ -10,8 +10,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from data_shards import ImageSet, View, eval_pixels
-from trainer.batch_norm import share_statistics
 from trainer.collectives import rank, sum_over_ranks, world_size
+from trainer.models.batch_norm import share_statistics
 
 _log = logging.getLogger(__name__)
 _CHUNK = {"cpu": 48, "cuda": 384}

@@ -6,7 +6,7 @@ from typing import Any
 
 from data_shards.storage import checksum
 from trainer.errors import InputError
-from trainer.files import json_digest
+from trainer.plumbing.files import json_digest
 
 FORMAT_VERSION = 1
 STATE = "state.json"

@@ -8,7 +8,7 @@ from safetensors.torch import load, save
 from torch import Tensor
 
 from trainer.errors import InputError
-from trainer.files import written
+from trainer.plumbing.files import written
 from trainer.storage.model import Description, save_model
 
 MEMORY, FAMILIAR = "source.safetensors", "familiar.safetensors"

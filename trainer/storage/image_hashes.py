@@ -11,7 +11,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save
 
 from trainer.errors import InputError
-from trainer.files import json_digest, written
+from trainer.plumbing.files import json_digest, written
 
 HASHES = "image_hashes.safetensors"
 FORMAT_VERSION = 1

@@ -17,13 +17,13 @@ from torch import Tensor
 from data_shards import Conversion, DataError
 from data_shards.storage import checksum
 from trainer.config import Config, Data, Network, ViewSection
+from trainer.data.splits import Splits
 from trainer.errors import InputError
-from trainer.files import explaining_failure, json_digest, write_json, written
 from trainer.methods import is_users_method, method_class, not_imported, settings_class
 from trainer.methods.base import Method
 from trainer.models.classifier import Classifier
 from trainer.models.spec import ModelSpec
-from trainer.splits import Splits
+from trainer.plumbing.files import explaining_failure, json_digest, write_json, written
 from trainer.storage.image_hashes import read_hashes, write_hashes
 from trainer.storage.names import NAMES, read_names, write_names
 from trainer.storage.starting_files import starting_checksums

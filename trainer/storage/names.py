@@ -8,7 +8,7 @@ from typing import Literal
 from pydantic import BaseModel
 
 from trainer.errors import InputError
-from trainer.files import write_json
+from trainer.plumbing.files import write_json
 
 NAMES, SUGGESTIONS = "names.json", "suggestions.json"
 FORMAT_VERSION = 1

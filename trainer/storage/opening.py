@@ -6,13 +6,13 @@ from typing import Any
 
 from safetensors.torch import load_file
 
-from trainer.building import build_method
 from trainer.config import Config
+from trainer.data.splits import open_splits
 from trainer.errors import InputError
 from trainer.evaluation.criteria import choose
 from trainer.methods import is_users_method
+from trainer.methods.building import build_method
 from trainer.models.classifier import Classifier
-from trainer.splits import open_splits
 from trainer.storage.checkpoint_files import (
     SELECTED,
     STATE,

@@ -9,7 +9,7 @@ from typing import BinaryIO
 
 from data_shards.own_outputs import is_edited, is_replaceable, remember
 from trainer.errors import InputError
-from trainer.files import written
+from trainer.plumbing.files import written
 
 
 def check_is_no_input(out: Path, inputs: Iterable[str | os.PathLike[str]], flag: str = "--out") -> None:

@@ -12,8 +12,8 @@ import yaml
 from pydantic import BaseModel, ValidationError
 
 from trainer.config import Data
+from trainer.data.splits import Splits, check_paths, open_splits
 from trainer.errors import InputError
-from trainer.splits import Splits, check_paths, open_splits
 from trainer.storage.checkpoint_files import newest_notes
 from trainer.storage.model import Description
 from trainer.storage.run_folder import CONFIG, holds_run

@@ -13,13 +13,13 @@ import yaml
 from pydantic import TypeAdapter, ValidationError
 from pydantic_core import to_jsonable_python
 
-from trainer.checking import build_config, flatten
 from trainer.config import Config, section_name
 from trainer.config.run import Distributed
 from trainer.errors import InputError
-from trainer.files import write_text
 from trainer.methods import is_users_method, settings_class
-from trainer.recipes import RUN_HEADER
+from trainer.plumbing.files import write_text
+from trainer.recipes.checking import build_config, flatten
+from trainer.recipes.loading import RUN_HEADER
 from trainer.storage.checkpoint_files import checkpoints_in, newest_notes
 from trainer.storage.run_lock import RunLock
 from trainer.storage.starting_files import starting_checksums

@@ -13,7 +13,7 @@ from pathlib import Path
 from filelock import FileLock, SoftFileLease, Timeout
 
 from trainer.errors import InputError, TrainingError
-from trainer.files import explaining_failure
+from trainer.plumbing.files import explaining_failure
 
 LOCK, LEASE = ".lock", ".lease"
 SILENT_SECONDS = 30.0

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from data_shards.storage import checksum
 from trainer.config import Config
-from trainer.files import json_digest
+from trainer.plumbing.files import json_digest
 
 _OF_A_MODEL = ("model*.safetensors", "config.json", "*processor_config.json")
 

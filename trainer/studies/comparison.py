@@ -7,9 +7,9 @@ from typing import Any
 
 from tabulate import tabulate
 
-from trainer.checking import flatten
 from trainer.config import section_name
 from trainer.errors import InputError
+from trainer.recipes.checking import flatten
 from trainer.storage.run_folder import read_metrics, stored_config
 
 _SHARES = ("accuracy", "mean_class_accuracy", "concept_accuracy", "concept_f1")

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from data_shards import Conversion
+from trainer.data.splits import open_splits
 from trainer.errors import InputError
-from trainer.files import json_digest
-from trainer.splits import open_splits
+from trainer.plumbing.files import json_digest
 from trainer.storage.checkpoint_files import newest_notes
 from trainer.storage.model import find_model, read_description
 from trainer.storage.run_folder import read_metrics

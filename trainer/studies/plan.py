@@ -9,14 +9,14 @@ from typing import Annotated, Any, Self
 
 from pydantic import BeforeValidator, Field, ValidationError, model_validator
 
-from trainer.checking import flatten
 from trainer.config import Config, NonNegativeInt, Section, section_name
 from trainer.errors import InputError, nearest
-from trainer.files import json_digest
-from trainer.flags import flag_value
 from trainer.methods import is_users_method, method_files, source_digest
-from trainer.recipe_text import RecipeReader
-from trainer.recipes import resolve
+from trainer.plumbing.files import json_digest
+from trainer.recipes.checking import flatten
+from trainer.recipes.flags import flag_value
+from trainer.recipes.loading import resolve
+from trainer.recipes.text import RecipeReader
 from trainer.storage.starting_files import starting_checksums
 
 MOST_RUNS = 10_000

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
-from trainer.files import explaining_failure
+from trainer.plumbing.files import explaining_failure
 from trainer.studies.plan import Job
 
 _log = logging.getLogger(__name__)

@@ -12,9 +12,9 @@ from typing import Any
 
 from tabulate import tabulate
 
-from trainer.checking import flatten
 from trainer.errors import nearest
-from trainer.files import as_text
+from trainer.plumbing.files import as_text
+from trainer.recipes.checking import flatten
 from trainer.storage.run_folder import read_metrics
 from trainer.studies.plan import Job, Study
 from trainer.studies.running import is_finished

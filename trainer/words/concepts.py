@@ -23,7 +23,7 @@ _NEUTRAL = (
     *("has a pattern", "has a smooth surface", "has several parts", "is heavy"),
 )
 _SLOPE, _OFFSET = 0.3, -1.5
-"""Of the logistic curve, fitted to the development phrases in benchmarks/words."""
+"""Of the logistic curve, fitted to the development phrases in benchmarks/explanations/phrases."""
 _SUREST, _FEWEST_IN_A_FAMILY = 0.99, 3
 _LEAST_LOGIT, _LEAST_BETWEEN_CLASSES, _MOST_CORRELATION, _LEAST_AUC = 1.0, 0.03, 0.9, 0.6
 

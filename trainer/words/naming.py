@@ -9,7 +9,7 @@ from scipy.stats import rankdata
 from torch import Tensor
 
 from trainer.adaptation.class_names import are_words, spoken
-from trainer.phrases import read_phrases
+from trainer.data.phrases import read_phrases
 from trainer.words.reader import Reader
 
 VOCABULARY, MOST_WORDS = Path(__file__).with_name("vocabulary.txt"), 20_000

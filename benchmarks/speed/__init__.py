@@ -1,0 +1,1 @@
+"""How fast are steps, loaders, the feature pass and the fused ops?"""

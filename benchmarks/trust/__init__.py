@@ -1,0 +1,1 @@
+"""Can the verdict be believed, and what is a label worth?"""

@@ -1,0 +1,1 @@
+"""A run's images: which may train, which may select and which may only be scored."""

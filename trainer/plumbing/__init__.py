@@ -1,0 +1,1 @@
+"""Safe writes, progress and the size of memory, for every other package."""

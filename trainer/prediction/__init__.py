@@ -1,0 +1,1 @@
+"""The one predictor, behind every command that uses a stored model."""

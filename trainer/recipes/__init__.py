@@ -1,0 +1,1 @@
+"""From recipes, tasks and flags to a checked `Config`."""
