@@ -1,5 +1,6 @@
 """A quick comparison of native kernels with float64 plain torch, run on a device's first use."""
 
+import itertools
 from collections.abc import Iterator
 
 import numpy as np
@@ -14,6 +15,7 @@ from concept_kernels.view_steps import VIEW_STEPS, as_table
 TOLERANCE = 2e-2
 # A width for vector loads and a ragged one, in every type.
 WIDTHS = (16, 11)
+LARGE_WIDTH = 128  # several CUDA blocks then share a view, and a band of NT-Xent's rows
 DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 
 
@@ -23,12 +25,12 @@ class MismatchError(RuntimeError):
 
 def check(kernels: Kernels, device: torch.device) -> None:
     generator = torch.Generator().manual_seed(0)  # leaves the user's random numbers alone
-    for dtype in DTYPES:
-        for width in WIDTHS:
-            for name, got, expected in _results(kernels, device, dtype, width, generator):
-                error = float((got.cpu().double() - expected).norm() / expected.norm())
-                if not error < TOLERANCE:
-                    raise MismatchError(f"{name} in {dtype} has a relative error of {error:.2g}")
+    cases = [*itertools.product(DTYPES, WIDTHS), *[(torch.bfloat16, LARGE_WIDTH)] * (device.type == "cuda")]
+    for dtype, width in cases:
+        for name, got, expected in _results(kernels, device, dtype, width, generator):
+            error = float((got.cpu().double() - expected).norm() / expected.norm())
+            if not error < TOLERANCE:
+                raise MismatchError(f"{name} in {dtype} has a relative error of {error:.2g}")
 
 
 def _results(
