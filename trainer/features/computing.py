@@ -23,7 +23,7 @@ BATCH = {"cpu": 8, "cuda": 256}
 _BATCHES_IN_A_CHUNK = 32
 _CHUNKS_UNDER_WAY = 2
 OPERATIONS_THAT_REPAY_COMPILING = 1e16
-"""A minute and a half of an H100's eager passes. Compiling saves a third of them, and takes half a minute."""
+"""A minute and a half of an H100's eager passes."""
 
 
 def fastest_precision(device: torch.device) -> str:

@@ -69,7 +69,11 @@ class Compiler:
         torch.clear_autocast_cache()  # its copies of the weights were made without gradients
         try:
             # The backward pass is compiled now too, where its failure can still be undone.
-            with _leaving_no_trace(backbone), torch._functorch.config.patch(force_non_lazy_backward_lowering=True):
+            with (
+                _leaving_no_trace(backbone),
+                torch._functorch.config.patch(force_non_lazy_backward_lowering=True),
+                torch._dynamo.config.patch(recompile_limit=256),  # all backbones of all runs share one function
+            ):
                 compiled = self._compiled(backbone, images).detach()
         except torch._dynamo.exc.TorchDynamoException as error:
             return f"the backbone did not compile ({str(error).strip().partition(chr(10))[0][:200]})"
