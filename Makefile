@@ -5,7 +5,7 @@ PYTHON ?= python3
 BOUNDS_VENV ?= build/bounds
 QUICK_TESTS := tests/data/test_order.py tests/data/test_views.py \
 	$(patsubst %,tests/training/test_%.py,settings metrics baseline_formulas concept_uda)
-EXTRAS := dev,deepspeed,onnx,dicom,heic,parquet,excel
+EXTRAS := dev,deepspeed,onnx,dicom,heic,parquet,excel,pandas,mlflow,wandb,docs
 ifeq ($(shell uname -s),Linux)
 EXTRAS := $(EXTRAS),dali,nvcc
 endif

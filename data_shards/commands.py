@@ -12,8 +12,8 @@ from data_shards.errors import DataError
 from data_shards.layout import Layout
 
 _SOURCE_HELP = (
-    "class folders, a flat folder, a 'path label' list, a table, a zip, Hugging Face Parquet, WebDataset shards by "
-    "path, pattern or URL, or a named set such as mnist:train"
+    "class folders, a flat folder, a 'path label' list, a table, a zip, a Hugging Face data set (saved, or "
+    "hf:OWNER/NAME:SPLIT), WebDataset shards by path, pattern or URL, or a named set such as mnist:train"
 )
 
 

@@ -27,6 +27,10 @@ class DamagedSetError(DataError):
     """Packed shards that are no longer as they were written."""
 
 
+class OtherSetError(DataError):
+    """A folder that holds the shards of other images, labels or options."""
+
+
 class NoMemoryError(DataError):
     """An image that may well be sound did not fit in memory, so it is neither skipped nor called damaged."""
 

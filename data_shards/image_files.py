@@ -58,15 +58,18 @@ class _Decoded:
 
 
 def load_image(
-    path: Path | str, conversion: Conversion = USUAL, least_size: tuple[int, int] | None = None
+    path: Path | str,
+    conversion: Conversion = USUAL,
+    least_size: tuple[int, int] | None = None,
+    data: bytes | None = None,
 ) -> Image.Image:
-    """An image file as RGB, by the same rules and limits as `pack`.
+    """An image file as RGB, by the same rules and limits as `pack`. Given its `data`, `path` only names it.
 
     With `least_size`, an upright width and height, a JPEG may come at a half, quarter or eighth of its size.
     """
     try:
         with _telling_the_cause():
-            return _decode(read_file(path), conversion, least_size).pixels.convert("RGB")
+            return _decode(read_file(path) if data is None else data, conversion, least_size).pixels.convert("RGB")
     except BrokenImageError as error:
         raise DataError(f"{path}: {error}. Mend the file or leave it out.") from None
     except DataError as error:

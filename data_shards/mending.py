@@ -8,7 +8,7 @@ import safetensors
 import safetensors.numpy
 
 from data_shards.conversion import Conversion
-from data_shards.errors import DamagedSetError, DataError
+from data_shards.errors import DamagedSetError, DataError, OtherSetError
 from data_shards.manifest import SAMPLES_FILE, VERSION, Manifest, damaged_files, is_packed, marks, read_columns
 from data_shards.shard_writer import Receipt, ShardPlan
 from data_shards.storage import RECEIPTS_FOLDER
@@ -24,7 +24,7 @@ def check_same_set(folder: Path, digest: str, content_ids: np.ndarray, conversio
     except DamagedSetError:
         is_same = _holds_only(folder, content_ids, conversion)
     if not is_same:
-        raise DataError(f"{folder} already holds another packed set. Delete it, or give a new folder.")
+        raise OtherSetError(f"{folder} already holds another packed set. Delete it, or give a new folder.")
 
 
 def _holds_only(folder: Path, content_ids: np.ndarray, conversion: Conversion) -> bool:

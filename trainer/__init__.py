@@ -12,15 +12,25 @@ from typing import TYPE_CHECKING, Any
 from trainer.errors import InputError, TrainingError
 
 if TYPE_CHECKING:
+    from trainer.estimator import ConceptClassifier
     from trainer.explain.predictor import Predictor
 
-__all__ = ["InputError", "TrainingError", "adapt", "load", "train"]
+__all__ = ["ConceptClassifier", "InputError", "TrainingError", "adapt", "load", "train"]
+
+
+def __getattr__(name: str) -> Any:
+    if name == "ConceptClassifier":
+        from trainer.estimator import ConceptClassifier
+
+        return ConceptClassifier
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 
 def load(run_dir: str | os.PathLike[str], device: str | None = None, method: str | type | None = None) -> Predictor:
-    """Open the model of a run folder, or a model folder itself. The default device is a GPU if there is one.
+    """Open a run folder, a model folder, or `hf:OWNER/NAME[@REVISION]` on the Hugging Face Hub.
 
-    A run of your own method needs that `method` again, as a class or as `package.module:Class`.
+    The default device is a GPU if there is one. A run of your own method needs that `method` again, as a class or
+    as `package.module:Class`.
     """
     from trainer.explain.predictor import Predictor
     from trainer.methods import name_of
@@ -44,5 +54,8 @@ def train(config: str | os.PathLike[str] | Mapping[str, Any] | None = None, **se
 
 
 def adapt(source: Any, target: Any, **settings: Any) -> Predictor:
-    """`conceptshift adapt SOURCE TARGET`, with further settings as for `train`."""
+    """`conceptshift adapt SOURCE TARGET`, with further settings as for `train`.
+
+    Either may also be a torch or Hugging Face data set, and `target` a list or a batch of images.
+    """
     return train({"config": "adapt", "data.source": source, "data.target": target}, **settings)

@@ -47,7 +47,7 @@ def parquet_source(where: Path, files: Sequence[Path], part: str | None, layout:
     else:
         fitting = [name for name in splits if not part or f"/{loose(part)}/" in f"/{loose(name)}/"]
         if len(fitting) != 1:
-            names = [name.removeprefix("data/") for name in splits]
+            names = [name.removeprefix("data/").removesuffix("/data") for name in splits]
             raise DataError(f"{where} holds the splits {some_of(names)}. Choose one, as in {where}:{names[0]}.")
         files = splits[fitting[0]]
     return Source(

@@ -17,7 +17,8 @@ from data_shards.sources.archives import unpacked_folder
 from data_shards.sources.folder_tables import own_table_headings
 from data_shards.sources.folders import read_class_folders, read_folder, read_unlabelled_folder
 from data_shards.sources.headings import CLASS_HEADINGS, CLASS_NUMBER_HEADINGS, PATH_HEADINGS, SUBJECT_HEADINGS, heading
-from data_shards.sources.listing import Source
+from data_shards.sources.hub import HubName, is_hub_name
+from data_shards.sources.listing import Listing, Source
 from data_shards.sources.lists import list_headings, read_list
 from data_shards.sources.parquet import image_columns, parquet_source
 from data_shards.sources.paths import image_folders
@@ -28,6 +29,7 @@ from data_shards.storage import RECEIPTS_FOLDER, cache_folder
 
 _ILLUSTRATIONS = 3
 _LIST_SUFFIXES = (".txt", ".lst", ".list", "")
+SET_SUFFIXES = (".zip", ".arrow", *shards.TAR_SUFFIXES, *TABLE_SUFFIXES, *filter(None, _LIST_SUFFIXES))
 
 
 @dataclass(frozen=True)
@@ -86,12 +88,44 @@ def resolve(spec: str, root: Path | None, layout: Layout = AUTOMATIC) -> Source:
     """A relative path is looked for under `root`, then in the working directory."""
     if not spec.strip():
         raise DataError("The data's path is empty. Give a folder, a list, a table, shards or a named set.")
+    if is_hub_name(spec):
+        return _hub_source(HubName.of(spec), layout)
     if re.match(r"pipe:|[A-Za-z][A-Za-z0-9+]*://", spec):
         return shards.url_source(spec, layout)
     try:
         return _resolve_local(spec, [root.absolute()] if root else [], layout)
     except (OSError, RuntimeError) as error:
         raise DataError(f"Cannot read {spec}: {error}.") from None
+
+
+def _hub_source(name: HubName, layout: Layout) -> Source:
+    """Its files are read as they would be in a folder."""
+    origin = f"hf:{name.repo}"
+    folder = cache(lambda: name.fetch_data(None if name.part in UNLABELLED_PARTS else name.part))
+
+    @cache
+    def inner() -> Source:
+        if not folder().is_dir() or not (files := list(walk_files(folder()))):
+            raise DataError(f"{origin} has no split {name.part!r}. Its page on the Hub lists those that it has.")
+        archives = [file for file in files if file.lower().endswith(".zip")]
+        is_one_zip = len(archives) == 1 and files_unless_images(folder()) and not any(map(is_set_file, files))
+        if is_one_zip:  # with a split, only an archive that is named for it was fetched
+            return _recognise(folder() / archives[0], name.part if name.part in UNLABELLED_PARTS else None, (), layout)
+        return _recognise(folder(), name.part, (), layout)
+
+    def read() -> Listing:
+        place = str(folder())
+        try:
+            return replace(inner().read(), origin=origin)
+        except DataError as error:
+            raise type(error)(str(error).replace(place, origin)) from None
+
+    return Source(
+        f"{layout.key}{origin}@{name.revision or ''}:{name.part or ''}",
+        read,
+        lambda: [folder() / file for file in walk_files(folder())] if folder().is_dir() else [],
+        headings=lambda: (inner().headings or list)(),
+    )
 
 
 def _resolve_local(spec: str, roots: list[Path], layout: Layout) -> Source:
@@ -154,7 +188,7 @@ def _recognise_folder(folder: Path, part: str | None, roots: Sequence[Path], lay
         raise DataError(f"{folder} is only partly packed. Run the same pack command again to finish it.")
     if (folder / SAMPLES_FILE).exists():
         raise DataError(f"{folder} has lost its {MANIFEST_FILE}. Copy or pack the set again.")
-    if others := _files_unless_images(folder):
+    if others := files_unless_images(folder):
         if tars := [folder / name for name in others if _is_tar(name) and "/" not in name]:
             if part in UNLABELLED_PARTS:
                 part, layout = None, replace(layout, label_column=())
@@ -201,7 +235,7 @@ def _recognise_file(file: Path, part: str | None, roots: Sequence[Path], layout:
     )
 
 
-def _files_unless_images(folder: Path) -> list[str]:
+def files_unless_images(folder: Path) -> list[str]:
     """The files of a folder that may be a set of tars or Parquet files. Such a set has at most a few pictures."""
     pictures = len(list(islice(filter(is_image_name, walk_files(folder, in_order=False)), _ILLUSTRATIONS + 1)))
     return (
@@ -210,7 +244,13 @@ def _files_unless_images(folder: Path) -> list[str]:
 
 
 def _is_parquet(name: str) -> bool:
-    return name.lower().endswith(".parquet")
+    """Or an Arrow file of `save_to_disk`, beside which `map` leaves caches of its own."""
+    return name.lower().endswith(".parquet") or (name.endswith(".arrow") and not Path(name).name.startswith("cache-"))
+
+
+def is_set_file(name: str) -> bool:
+    """Whether a file may hold many images, or a part of a set."""
+    return _is_parquet(name) or _is_tar(name)
 
 
 def _is_tar(name: str) -> bool:

@@ -77,8 +77,23 @@ def json_rows(path: Path, lines: Iterable[str]) -> Iterator[Row]:
     yield from ((line, [fields.get(key, "") for key in header]) for line, fields in objects.items() if fields)
 
 
+class _ArrowFile:
+    """A file of Hugging Face's `save_to_disk`, with what is used of pyarrow's `ParquetFile`."""
+
+    def __init__(self, path: Path) -> None:
+        arrow = import_extra("pyarrow", "parquet", "a saved data set")
+        self._open = lambda: arrow.ipc.open_stream(arrow.memory_map(str(path)))
+        self.schema_arrow = self._open().schema
+
+    def iter_batches(self, batch_size: int = 2**16, *, columns: list[str]) -> Iterator[Any]:
+        for batch in self._open():
+            yield from (batch.select(columns).slice(start, batch_size) for start in range(0, len(batch), batch_size))
+
+
 def open_parquet(path: Path) -> Any:
     with reading(path, "Parquet"):
+        if path.suffix == ".arrow":
+            return _ArrowFile(path)
         return import_extra("pyarrow.parquet", "parquet", "Parquet").ParquetFile(path)
 
 

@@ -96,7 +96,7 @@ def test_predictions_explanations_and_exports_agree_on_one_value(model, task, pi
     ],
 )
 def test_setting_a_value_moves_its_rivals_and_nothing_else(model, picture, capsys, words, expected):
-    status, output = main(["intervene", str(model.run_dir), str(picture), *words]), capsys.readouterr()
+    status, output = main(["intervene", str(model.run_dir), str(picture), *words, "--json"]), capsys.readouterr()
     if isinstance(expected, str):
         assert status == 2 and expected in output.err
         return

@@ -154,11 +154,12 @@ def test_the_commands_give_pythons_answers(runs, model, image, awkward_task, cap
         return json.loads(capsys.readouterr().out)
 
     explanation, source = model.explain(image), str(awkward_task / "source")
-    explained = output("explain", image, "--like", source)
+    explained = output("explain", image, "--like", source, "--json")
     assert explained["contributions"] == explanation.contributions
     assert explained["prototypes"][source] == output("prototypes", source)[source][explanation.most_relevant]
     assert (
-        output("intervene", image, "curl=yes")["after"]["confidence"] == model.intervene(image, {"curl": 1}).confidence
+        output("intervene", image, "curl=yes", "--json")["after"]["confidence"]
+        == model.intervene(image, {"curl": 1}).confidence
     )
     assert 0 <= output("diagnose", source, awkward_task / "target")["divergence"] <= 2
     scores = output("evaluate", awkward_task / "test", "--interventions", "--concepts", awkward_task / "concepts.csv")

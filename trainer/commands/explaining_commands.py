@@ -1,7 +1,6 @@
 """The sub-commands that explain a trained model. Heavy imports wait until one runs."""
 
 import argparse
-import dataclasses
 import functools
 from pathlib import Path
 from typing import Any
@@ -19,8 +18,8 @@ from trainer.commands.model_arguments import (
 
 def add_explaining_commands(commands: Any) -> None:
     add = functools.partial(add_model_command, commands)
-    explain = add("explain", _explain, "show what each concept gives to an image's class, as JSON")
-    explain.add_argument("image", type=Path)
+    explain = add("explain", _explain, "show what each concept gives to an image's class")
+    explain.add_argument("image", type=Path, help="an image, or a folder of them")
     explain.add_argument("--label", help="explain this class in place of the predicted one")
     explain.add_argument(
         "--like",
@@ -32,11 +31,14 @@ def add_explaining_commands(commands: Any) -> None:
 
     add_data_options(explain)
 
-    intervene = add("intervene", _intervene, "set concepts by name and show the answer before and after, as JSON")
+    intervene = add("intervene", _intervene, "set concepts by name and show the answer before and after")
     intervene.add_argument("image", type=Path)
     intervene.add_argument(
         "settings", metavar="CONCEPT=VALUE", nargs="+", help="yes, no, a number, or a column's value"
     )
+
+    for command in (explain, intervene):
+        command.add_argument("--json", action="store_true", help="print every figure, for a program")
 
     locate = add("locate", _locate, "draw where in an image the concepts that decided its class are")
     locate.add_argument("image", type=Path)
@@ -50,16 +52,30 @@ def add_explaining_commands(commands: Any) -> None:
 
 
 def _explain(arguments: argparse.Namespace) -> None:
+    from trainer.commands.terminal import print_examples, print_explanation
+
     model = load(arguments)
-    explanation = model.explain(arguments.image, arguments.label)
-    result = dataclasses.asdict(explanation)
-    if arguments.like:
-        sets = {spec: open_set(model, arguments, spec) for spec in arguments.like}
-        result["prototypes"] = {spec: model.prototypes(sets[spec])[explanation.most_relevant] for spec in sets}
-    show(result)
+    found = model.explain(arguments.image, arguments.label)
+    prototypes = {spec: model.prototypes(open_set(model, arguments, spec)) for spec in arguments.like}
+    results = []
+    for explanation in found if isinstance(found, list) else [found]:
+        examples = {spec: own[explanation.most_relevant] for spec, own in prototypes.items()}
+        if arguments.json:
+            result = (
+                {"path": explanation.subject.name} | vars(explanation) | ({"prototypes": examples} if examples else {})
+            )
+            results.append({key: value for key, value in result.items() if key != "subject"})
+            continue
+        print_explanation(explanation)
+        for spec, own in examples.items():
+            print_examples(explanation.most_relevant, spec, [example.name for example in own])
+    if arguments.json:
+        show(results if isinstance(found, list) else results[0])
 
 
 def _intervene(arguments: argparse.Namespace) -> None:
+    from trainer.commands.terminal import print_intervention
+
     read_pairs(arguments.settings, "CONCEPT=VALUE", str.rpartition)
     model = load(arguments)
 
@@ -68,7 +84,11 @@ def _intervene(arguments: argparse.Namespace) -> None:
         return parts if (parts := word.partition(sign))[0] in model.categories else word.rpartition(sign)
 
     after = model.intervene(arguments.image, read_pairs(arguments.settings, "CONCEPT=VALUE", split))
-    show({"before": model.predict(arguments.image)[0], "after": after})
+    (before,) = model.predict(arguments.image)
+    if arguments.json:
+        show({"before": before, "after": after})
+    else:
+        print_intervention(before, after, model.model.concepts_are_probabilities)
 
 
 def _locate(arguments: argparse.Namespace) -> None:

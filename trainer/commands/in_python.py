@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from data_shards import DataError
 from data_shards.errors import WorkerDied
+from data_shards.file_search import is_image_name
 from trainer.commands.notices import LOGGERS, Notices, notice_level
 from trainer.errors import InputError, TrainingError
 from trainer.methods import name_of
@@ -18,10 +19,13 @@ from trainer.recipes.loading import resolve
 if TYPE_CHECKING:
     from trainer.explain.predictor import Predictor
 
+IMAGE_SETTINGS = tuple(f"data.{name}" for name in ("source", "target", "labelled", "validation", "test"))
+
 
 def train_in_this_process(layers: Sequence[Mapping[str, Any]]) -> "Predictor":
     with _notices_unless_logging_is_set_up():
-        config = resolve({key: _plain(value) for layer in layers for key, value in flatten(layer).items()})
+        settings = {key: value for layer in layers for key, value in flatten(layer).items()}
+        config = resolve({key: plain(_packed_if_held(key, value)) for key, value in settings.items()})
 
         import torch
 
@@ -47,11 +51,27 @@ def train_in_this_process(layers: Sequence[Mapping[str, Any]]) -> "Predictor":
             return Predictor.open(config.run_dir, str(choose_device()), config.method)
 
 
-def _plain(value: Any) -> Any:
+def _packed_if_held(key: str, value: Any) -> Any:
+    """Images that the program holds go to the cache, where the run finds them again."""
+    parts = value if isinstance(value, list | tuple) else [value]
+    names_sets = all(isinstance(part, str | os.PathLike) and not is_image_name(os.fspath(part)) for part in parts)
+    if key not in IMAGE_SETTINGS or names_sets or isinstance(value, str | os.PathLike | int | float | None):
+        return value
+    from data_shards.holding import pack_held
+
+    try:
+        return pack_held(value)
+    except DataError as error:
+        raise InputError(f"{key}: {error}") from error
+
+
+def plain(value: Any) -> Any:
+    if hasattr(value, "item") and getattr(value, "ndim", None) == 0:  # NumPy's numbers, as a grid search gives them
+        return value.item()
     if isinstance(value, type):
         return name_of(value)
     if isinstance(value, list | tuple):
-        return list(map(_plain, value))
+        return list(map(plain, value))
     return os.fspath(value) if isinstance(value, os.PathLike) else value
 
 

@@ -37,10 +37,18 @@ def progress(title: str, total: int, shown: bool = True) -> Iterator[Callable[[i
 
 @contextlib.contextmanager
 def waiting(title: str, shown: bool = True) -> Iterator[None]:
-    """For work that cannot be counted: says what it is, if it takes long."""
-    timer = threading.Timer(_SECONDS_BEFORE_A_LINE, lambda: shown and print(f"{title}...", file=sys.stderr, flush=True))
-    timer.start()
+    """For work that cannot be counted: says what it is if it takes long, and then for how long it has gone on."""
+    done, began = threading.Event(), time.monotonic()
+
+    def speak() -> None:
+        pause = _SECONDS_BEFORE_A_LINE
+        while not done.wait(pause):
+            print(f"{title}... {time.monotonic() - began:.0f} s", file=sys.stderr, flush=True)
+            pause = _SECONDS_BETWEEN_LINES
+
+    if shown:
+        threading.Thread(target=speak, daemon=True).start()
     try:
         yield
     finally:
-        timer.cancel()
+        done.set()
