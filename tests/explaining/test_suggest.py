@@ -74,7 +74,7 @@ def test_awkward_names_come_back_as_the_same_images(tmp_path, out):
     for shade, name in enumerate(NAMES):
         Image.new("RGB", (8, 8), (30 * shade, 0, 0)).save(tmp_path / "new" / name)
     images, labels = open_images(str(tmp_path / "new")), ["'+ve", "1"] * 4
-    write_sheet(tmp_path / out, images, ["0", "1"] * 4, [1] * 8)
+    write_sheet(tmp_path / out, images, ["0", "1"], [("0", 1), ("1", 1)] * 4)
     assert not any(cell.startswith(tuple("=+-@")) for row in read(tmp_path / out) for cell in row.values())
     fill(tmp_path / out, labels, "utf-16", "\t")
     back = open_images(str(tmp_path / out))
@@ -84,7 +84,7 @@ def test_awkward_names_come_back_as_the_same_images(tmp_path, out):
 
 def test_images_without_files_come_back_and_guesses_are_never_labels(tmp_path):
     images, sheet = open_images("demo:test").subset(range(6)), tmp_path / "sheet.csv"
-    write_sheet(sheet, images, ["yes", "no"] * 3, [1] * 6)
+    write_sheet(sheet, images, ["yes", "no"], [("yes", 1), ("no", 1)] * 3)
     blank = open_images(str(sheet))
     assert (blank.class_names, blank.concept_names) == ((), ())
     assert blank.content_ids.tolist() == images.content_ids.tolist()

@@ -23,7 +23,7 @@ def add_model_command(
     commands: Any, name: str, run: Callable[[argparse.Namespace], int | None], summary: str
 ) -> argparse.ArgumentParser:
     command = commands.add_parser(name, help=summary, description=f"{summary[0].upper()}{summary[1:]}.")
-    command.add_argument("run_dir", type=Path, help="a run folder, its model folder or one of its checkpoints")
+    command.add_argument("run_dir", type=Path, help="a run folder, its model folder or checkpoint, or hf:OWNER/NAME")
     command.add_argument("--device", help="cpu, cuda or cuda:N (default: a GPU if there is one)")
     command.add_argument("--method", metavar="MODULE:CLASS", help="the run's method, if that is your own")
     command.set_defaults(run=run)

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import data_shards
 from trainer.commands.explaining_commands import add_explaining_commands
+from trainer.commands.labelling_commands import add_labelling_commands
 from trainer.commands.model_arguments import (
     DATA,
     add_data_options,
@@ -33,9 +34,21 @@ def add_model_commands(commands: Any) -> None:
     evaluate.add_argument("--interventions", action="store_true", help="add accuracy as concepts are corrected")
 
     predict = add("predict", _predict, "write each image's class, confidence and concepts to a CSV file")
-    predict.add_argument("images", type=Path, nargs="+", help="image files or folders")
+    predict.add_argument("images", type=Path, nargs="+", help="image files, folders, or anything that `pack` reads")
     predict.add_argument("--out", type=Path, required=True, help="the CSV file to write")
     predict.add_argument("--unfamiliar", action="store_true", help="add a column, higher for an image like no class")
+    predict.add_argument(
+        "--max-error",
+        type=float,
+        metavar="SHARE",
+        help="after an audit: add `accepted`, 1 for answers that are wrong at most so often",
+    )
+    predict.add_argument(
+        "--coverage",
+        type=float,
+        metavar="SHARE",
+        help="after an audit: add `label_set`, classes that hold the true one so often",
+    )
 
     prototypes = add("prototypes", _prototypes, "list the images that show each concept most strongly, as JSON")
     prototypes.add_argument("data", nargs="+", help=DATA)
@@ -46,13 +59,7 @@ def add_model_commands(commands: Any) -> None:
     diagnose.add_argument("target", help=DATA)
     diagnose.add_argument("--concepts", type=Path, help="a table of the source's concepts")
 
-    suggest = add("suggest", _suggest, "pick the images most worth labelling, as a CSV file to fill in")
-    suggest.add_argument("images", help=f"images of the new domain: {DATA}")
-    suggest.add_argument("--count", type=int, default=50, help="how many to pick (default: 50)")
-    suggest.add_argument("--out", type=Path, required=True, help="the CSV file to write")
-    suggest.add_argument("--doubtful", type=Path, metavar="FILE", help="write all doubtful source labels to this CSV")
-
-    for command in (evaluate, prototypes, diagnose, suggest):
+    for command in (evaluate, prototypes, diagnose):
         add_data_options(command)
 
     name = add("name", _name, "name discovered concepts for good, or without OLD=NEW have names suggested")
@@ -65,6 +72,7 @@ def add_model_commands(commands: Any) -> None:
     export = add("export", _export, "write the model as a file that runs without conceptshift")
     export.add_argument("--out", type=Path, required=True, help="FILE.onnx, or FILE.pt2 for torch.export")
     add_explaining_commands(commands)
+    add_labelling_commands(commands)
 
 
 def _evaluate(arguments: argparse.Namespace) -> None:
@@ -86,7 +94,8 @@ def _predict(arguments: argparse.Namespace) -> int:
 
     from trainer.prediction.table import write_predictions
 
-    return 1 if write_predictions(model, arguments.images, arguments.out, arguments.unfamiliar) else 0
+    asked = arguments.unfamiliar, arguments.max_error, arguments.coverage
+    return 1 if write_predictions(model, arguments.images, arguments.out, *asked) else 0
 
 
 def _prototypes(arguments: argparse.Namespace) -> None:
@@ -102,22 +111,6 @@ def _diagnose(arguments: argparse.Namespace) -> None:
     source = open_set(model, arguments, arguments.source, arguments.concepts)
     diagnosis = model.diagnose(source, open_set(model, arguments, arguments.target))
     show({name: value for name, value in vars(diagnosis).items() if name not in ("source", "target")})
-
-
-def _suggest(arguments: argparse.Namespace) -> None:
-    from trainer.explain.suggesting import write_suggestions
-    from trainer.storage.outputs import check_is_no_input
-
-    if arguments.count < 1:
-        raise InputError("--count must be at least 1.")
-    for flag, file in (("--out", arguments.out), ("--doubtful", arguments.doubtful)):
-        if file:
-            check_is_no_input(file, [arguments.images, arguments.root / arguments.images], flag)
-    data_shards.check_spec(arguments.images, arguments.root)
-    model = load(arguments)
-    write_suggestions(
-        model, open_set(model, arguments, arguments.images), arguments.count, arguments.out, arguments.doubtful
-    )
 
 
 def _name(arguments: argparse.Namespace) -> None:

@@ -13,6 +13,7 @@ from trainer.errors import InputError, TrainingError, import_extra
 from trainer.models.classifier import Classifier
 from trainer.plumbing.progress import waiting
 from trainer.prediction.model import StoredModel
+from trainer.storage.evidence import evidence_of
 from trainer.storage.outputs import check_output, output
 
 METADATA_KEY = "conceptshift.json"
@@ -100,7 +101,7 @@ def _metadata(predictor: StoredModel, outputs: list[str]) -> dict[str, object]:
         "concept_names": predictor.concept_names,
         "concepts_are": "probabilities" if predictor.model.concepts_are_probabilities else "activations",
         "categories": predictor.categories,
-        "verdict": predictor.verdict and predictor.verdict.model_dump(),
+        **evidence_of(predictor.description).model_dump(mode="json"),
         "preprocessing": {
             "size": view.size,
             "crop_fraction": view.crop_fraction,

@@ -15,15 +15,18 @@ from pathlib import Path, PurePosixPath
 from data_shards import DataError, ImageSet
 from data_shards.errors import BrokenImageError
 from data_shards.file_search import read_file
-from data_shards.names import tidy
+from data_shards.names import loose, tidy
 from data_shards.own_outputs import is_edited, remember
 from data_shards.sources.copies import ORIGINALS_FILE, content_id, folder_of_copies, originals_as_text, read_originals
 from data_shards.sources.headings import ADVICE_HEADINGS, heading
 from data_shards.sources.text import read_table
 from trainer.errors import InputError
+from trainer.explain.label_page import write_page
 from trainer.plumbing.files import as_text, write_text, written
+from trainer.storage.outputs import check_output
 
-HEADER = ("path", "label", *ADVICE_HEADINGS)
+HEADER = ("path", "label")
+NO_CLASS = "none of these"
 # What a table's reader takes for something else, or some file system refuses.
 _UNSAFE = re.compile(r'[\x00-\x1f\x7f\ufeff\\:*?"<>|]')
 _LONGEST_NAME = 200
@@ -33,8 +36,13 @@ def check_sheet(out: Path) -> None:
     """Refuses to replace anything but a sheet that nobody has worked on."""
     if out.suffix.lower() != ".csv" or (out.exists() and not out.is_file()) or _plain(out.name) != tidy(out.name):
         raise InputError(f"--out: {out} cannot be a table for training. Give a plain file name that ends in .csv.")
-    if not is_replaceable(out, HEADER, "label"):
+    if not any(is_replaceable(out, header, "label") for header in (HEADER, (*HEADER, *ADVICE_HEADINGS))):
         raise InputError(f"--out: {out} holds labels or other work, which would be lost. Choose another name.")
+    check_output(page_of(out))
+
+
+def page_of(sheet: Path) -> Path:
+    return sheet.with_suffix(".html")
 
 
 def is_replaceable(file: Path, header: Sequence[str], blank: str) -> bool:
@@ -50,7 +58,10 @@ def is_replaceable(file: Path, header: Sequence[str], blank: str) -> bool:
     return [*map(heading, table.header)] == [*map(heading, header)] and not any(table.cells(header.index(blank)))
 
 
-def write_sheet(out: Path, images: ImageSet, guesses: Sequence[str], confidences: Sequence[float]) -> None:
+def write_sheet(
+    out: Path, images: ImageSet, class_names: Sequence[str], guesses: Sequence[tuple[str, float]] = ()
+) -> None:
+    """Also writes its page. Without the model's `guesses` and their confidences, the sheet is for an audit."""
     check_sheet(out)
     copies = folder_of_copies(out)
     originals, paths, taken = read_originals(copies), [], set[str]()
@@ -63,11 +74,12 @@ def write_sheet(out: Path, images: ImageSet, guesses: Sequence[str], confidences
         paths.append(path if as_text(path) == path else f"./{path}")
     if originals:
         write_text(copies / ORIGINALS_FILE, originals_as_text(originals))
-    rows = (
-        [path, "", as_text(guess), f"{confidence:.2f}", as_text(_UNSAFE.sub("_", images.name(row)))]
-        for row, (path, guess, confidence) in enumerate(zip(paths, guesses, confidences, strict=True))
-    )
-    write_table(out, HEADER, rows)
+    header, rows = [*HEADER, *ADVICE_HEADINGS * bool(guesses)], [[path, ""] for path in paths]
+    for row, (guess, confidence) in enumerate(guesses):
+        rows[row] += [as_text(guess), f"{confidence:.2f}", as_text(_UNSAFE.sub("_", images.name(row)))]
+    write_table(out, header, rows)
+    labels = class_names if guesses or NO_CLASS in map(loose, class_names) else [*class_names, NO_CLASS]
+    write_page(page_of(out), out, [header, *rows], images, labels)
 
 
 def write_table(out: Path, header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:

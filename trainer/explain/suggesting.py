@@ -14,13 +14,14 @@ from data_shards import DataError, ImageSet
 from data_shards.errors import plain, some_of
 from trainer.errors import InputError
 from trainer.explain.doubting import BLOCK, doubtful_labels
-from trainer.explain.label_sheet import check_sheet, is_replaceable, write_sheet, write_table
+from trainer.explain.label_sheet import check_sheet, is_replaceable, page_of, write_sheet, write_table
 from trainer.explain.looking import look_at
 from trainer.methods import is_users_method
 from trainer.plumbing.files import as_text
 from trainer.prediction.model import StoredModel
 from trainer.storage.run_data import open_run_data
 from trainer.storage.run_folder import CONFIG, stored_config
+from trainer.storage.samples import read_samples, write_samples
 from trainer.trust.picking import pick
 
 POOL, _PICKS_FROM_A_POOL = 8192, 1024
@@ -43,17 +44,22 @@ class Pick:
 def suggest(predictor: StoredModel, images: ImageSet, count: int = 50) -> list[Pick]:
     """The images most worth labelling, best first. Their labels are never read, and their order changes nothing.
 
-    It leaves out duplicates, and the images of the new domain that the run has labels for.
+    It leaves out duplicates, the images of the new domain that the run has labels for, and those of its audits.
     """
     if count < 1:
         raise InputError("count must be at least 1.")
     ids, distinct = np.unique(images.content_ids, return_index=True)
     is_labelled = np.isin(ids, np.array(predictor.description.few_shot_images, np.uint64))
-    labelled, free = distinct[is_labelled][:POOL], distinct[~is_labelled]
+    audited = np.array([own for draw in read_samples(predictor.run_dir).draws for own in draw.ids], np.uint64)
+    labelled, free = distinct[is_labelled][:POOL], distinct[~is_labelled & ~np.isin(ids, audited)]
     if not len(free):
-        raise InputError(f"The run has a label for every image of {images.title}. Give other images.")
+        raise InputError(
+            f"Every image of {images.title} has a label in the run, or was drawn for an audit. Give other images."
+        )
     if len(free) < count:
-        _log.warning("%s has only %d distinct images that the run has no label for.", images.title, len(free))
+        _log.warning(
+            "%s has only %d distinct images that are neither labelled nor in an audit.", images.title, len(free)
+        )
     shares = _even_shares(min(count, len(free)))
     pools, free = [], free[: POOL * len(shares)]
     for share, pool in zip(shares, np.array_split(free, len(shares)), strict=True):
@@ -86,10 +92,17 @@ def write_suggestions(
         images = images.subset(~is_source)
     picks = suggest(predictor, images, count)
     picked = images.subset([one.row for one in picks])
-    write_sheet(out, picked, [one.guess for one in picks], [one.confidence for one in picks])
+    samples = read_samples(predictor.run_dir)
+    samples.suggested = sorted({*samples.suggested, *picked.content_ids.tolist()})
+    try:
+        write_samples(predictor.run_dir, samples)
+    except InputError:  # then no audit can be stored there either
+        _log.warning("%s cannot be written to. Leave these images out of any audit of a copy.", predictor.run_dir)
+    write_sheet(out, picked, predictor.class_names, [(one.guess, one.confidence) for one in picks])
     if source is not None:
         _show_doubts(predictor, source, doubtful)
-    print(f"Wrote {len(picks)} images to {out}, the most useful first. Fill in its column 'label', all or in part.")
+    print(f"Wrote {len(picks)} images to {out}, the most useful first.")
+    print(f"Fill in its column 'label', all or in part, or open {page_of(out)}.")
     print(f"The classes are {some_of(predictor.class_names, _CLASSES_SHOWN)}.")
     print(_next_step(predictor, out), flush=True)
 

@@ -12,47 +12,58 @@ from typing import Any
 
 import torch.distributed as dist
 
-from data_shards import find_images
+from data_shards.loose import find_each_once
 from trainer.errors import InputError
 from trainer.plumbing.files import as_text, json_digest
 from trainer.plumbing.progress import progress
+from trainer.prediction.guarantees import Guarantees, Tally
 from trainer.prediction.model import Answered, StoredModel
 from trainer.storage.outputs import check_is_no_input, check_output, output
 
 _log = logging.getLogger(__name__)
 _COLUMNS = ("path", "label", "confidence")
 _HEADER_START = ",".join(_COLUMNS).encode()
-_Part = tuple[list[list[str]], list[str]]
-"""A batch's rows, and why its other images have none."""
+_Part = tuple[list[list[str]], list[str], Tally]
+"""A batch's rows, why its other images have none, and its sums."""
 
 
-def write_predictions(predictor: StoredModel, paths: Sequence[Path], out: Path, unfamiliar: bool = False) -> int:
+def write_predictions(
+    predictor: StoredModel,
+    paths: Sequence[Path],
+    out: Path,
+    unfamiliar: bool = False,
+    max_error: float | None = None,
+    coverage: float | None = None,
+) -> int:
     """Returns how many images could not be read; each is reported and has no row.
 
     Under a launcher all ranks call this and the first writes. The batches are those of one rank, dealt out in turn.
     """
-    files = find_images(paths)
+    guarantees, files = Guarantees(predictor, max_error, coverage), find_each_once(paths)
     rank, ranks = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
-    check_is_no_input(out, files)
+    check_is_no_input(out, [*paths, *(file for file in files if isinstance(file, Path))])
     check_output(out, _HEADER_START)
     batches = predictor.in_batches(files)
-    own = map(_part, predictor.answer_batches(batches[rank::ranks], unfamiliar))
+    own = (_part(batch, guarantees) for batch in predictor.answer_batches(batches[rank::ranks], unfamiliar))
     with _meeting(ranks, [predictor.description.weights_sha256, list(map(str, files))]):
         parts = _from_all_ranks(own, ranks, len(batches))
         if rank == 0:
-            return _write(predictor, parts, len(files), out, unfamiliar)
+            return _write(predictor, parts, len(files), out, unfamiliar, guarantees)
         for _ in parts:
             pass
     return 0
 
 
-def _write(predictor: StoredModel, parts: Iterator[_Part], total: int, out: Path, unfamiliar: bool) -> int:
-    columns, unreadable = (*_COLUMNS, *["unfamiliar"] * unfamiliar), 0
+def _write(
+    predictor: StoredModel, parts: Iterator[_Part], total: int, out: Path, unfamiliar: bool, guarantees: Guarantees
+) -> int:
+    columns, unreadable, tally = (*_COLUMNS, *guarantees.columns, *["unfamiliar"] * unfamiliar), 0, Tally()
     concepts = [f"concept {name}" if name in columns else name for name in predictor.concept_names]
     with output(out, _HEADER_START) as stream, progress("images", total) as advance:
         table = csv.writer(codecs.getwriter("utf-8")(stream, "backslashreplace"))
         table.writerow([*columns, *map(as_text, concepts)])
-        for rows, errors in parts:
+        for rows, errors, sums in parts:
+            tally += sums
             table.writerows(rows)
             for error in errors:
                 _log.warning("%s", error)
@@ -62,16 +73,18 @@ def _write(predictor: StoredModel, parts: Iterator[_Part], total: int, out: Path
             raise InputError(f"No image could be read, so {out} was not written.")
     skipped = f"; {unreadable} could not be read" if unreadable else ""
     _log.info("Wrote %d predictions to %s%s.", total - unreadable, out, skipped)
+    guarantees.say(tally)
     predictor.warn_if_poor()
     return unreadable
 
 
-def _part(batch: Answered) -> _Part:
-    rows = []
+def _part(batch: Answered, guarantees: Guarantees) -> _Part:
+    rows, (cells, tally) = [], guarantees.cells(batch)
     for row, (file, answer) in enumerate(zip(batch.pictures, batch.answers, strict=True)):
         values = answer.confidence, *batch.unfamiliar[row : row + 1], *answer.concepts.values()
-        rows.append([as_text(str(file)), as_text(answer.label), *(f"{value:.6f}" for value in values)])
-    return rows, list(map(str, batch.unreadable))
+        confidence, *others = (f"{value:.6f}" for value in values)
+        rows.append([as_text(str(file)), as_text(answer.label), confidence, *map(as_text, cells[row]), *others])
+    return rows, list(map(str, batch.unreadable)), tally
 
 
 @contextlib.contextmanager
@@ -95,7 +108,7 @@ def _from_all_ranks(own: Iterator[_Part], ranks: int, batches: int) -> Iterator[
     if ranks == 1:
         yield from own
         return
-    for part in itertools.islice(itertools.chain(own, [([], [])]), -(-batches // ranks)):
+    for part in itertools.islice(itertools.chain(own, [([], [], Tally())]), -(-batches // ranks)):
         parts: list[Any] | None = [None] * ranks if dist.get_rank() == 0 else None
         dist.gather_object(part, parts)
         yield from parts or ()

@@ -1,4 +1,4 @@
-"""Which images' labels a run has seen, so that scores can leave them out.
+"""Which images and labels a run has seen, so that scores and audits can leave them out.
 
 A hash tells for certain whether an image trained the model. So they lie in the run's folder, and not in `model/`.
 """
@@ -28,7 +28,7 @@ def read_hashes(run_dir: Path, fingerprints: Mapping[str, str]) -> dict[str, np.
         with safe_open(run_dir / HASHES, "np") as stored:
             if stored.metadata() != {"format": _stamp(fingerprints)}:
                 return {}
-            return {name: stored.get_tensor(name) for name in ("source", "few_shot")}
+            return {name: stored.get_tensor(name) for name in stored.keys()}  # noqa: SIM118 - it is no dict
     except FileNotFoundError:
         return {}
     except (OSError, SafetensorError) as error:

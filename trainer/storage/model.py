@@ -2,7 +2,9 @@
 
 import contextlib
 import dataclasses
+import datetime
 import hashlib
+import importlib.metadata
 import json
 from collections.abc import Mapping
 from pathlib import Path
@@ -24,24 +26,33 @@ from trainer.methods.base import Method
 from trainer.models.classifier import Classifier
 from trainer.models.spec import ModelSpec
 from trainer.plumbing.files import explaining_failure, json_digest, write_json, written
+from trainer.storage.audit import AUDIT, Audit, read_audit
 from trainer.storage.image_hashes import read_hashes, write_hashes
 from trainer.storage.names import NAMES, read_names, write_names
 from trainer.storage.starting_files import starting_checksums
+from trainer.trust.grading import measured
 
 FORMAT_VERSION = 4  # earlier ones lack fields whose defaults say what they mean, and version 1 the checksums
 WEIGHTS, DESCRIPTION = "model.safetensors", "model.json"
 _NEXT_WEIGHTS = ".next.safetensors"
+_HASHED = ("source", "target", "inherited")
 _MEND = "Copy the model folder again, or run its training command again to restore it from the last checkpoint."
 
 
 class Verdict(BaseModel):
-    """What the run made of its target, without labels."""
+    """How well the model does on its target, by the best evidence that there is."""
 
     verdict: str
     summary: str = ""
     advice: str = ""
+    basis: Literal["audit", "test", "estimate"] = "estimate"
+    accuracy: float | None = None
+    interval: tuple[float, float] | None = None
+    n: int | None = None
+    """These three are measured: the interval is at 95%, and `n` counts the labels."""
     estimated_accuracy: float | None = None
     accuracy_range: tuple[float, float] | None = None
+    """These two are set only where nothing was measured. The range is at 90%."""
 
     @classmethod
     def of(cls, adaptation: Mapping[str, Any]) -> Self | None:
@@ -68,6 +79,10 @@ class Description(BaseModel):
     the run's folder, as are `source_images`, and a model that has left it has neither."""
     source_images: bytes = Field(b"", exclude=True, repr=False)
     """The source's, as uint64."""
+    target_images: bytes | None = Field(None, exclude=True, repr=False)
+    """Those that this run or its `init` adapted to, if that is known."""
+    inherited_images: bytes = Field(b"", exclude=True, repr=False)
+    """Those whose labels trained or chose its `init`."""
     few_shot_count: int = 0
     drop_few_shot_images: bool = True
     """Whether scores leave those out. Published lists score them."""
@@ -86,12 +101,21 @@ class Description(BaseModel):
     exclusive_groups: tuple[str, ...] = ()
     """The concept groups of which an image has exactly one value."""
     verdict: Verdict | None = None
+    audit: Audit | None = Field(None, exclude=True, repr=False)
+    """From audit.json. Opening the model takes its temperature and verdict in place of the run's."""
+    date: str | None = None
+    conceptshift_version: str | None = None
     data: dict[str, Any] = {}
     """The run's settings, so that a copy of the model finds the images for its report."""
     starting_checksums: dict[str, str] = {}
     """Of the local weights that the run started from, by setting."""
     given_names: dict[str, str] = {}
     """The user's names for discovered concepts, by the model's own names. Those in names.json take precedence."""
+
+    def labelled_images(self) -> np.ndarray:
+        """The hashes of all images whose labels are known to have trained or chosen the model."""
+        others = np.frombuffer(self.source_images + self.inherited_images, np.uint64)
+        return np.concatenate([np.array(self.few_shot_images, np.uint64), others])
 
     @property
     def word_concepts(self) -> tuple[str, ...]:
@@ -118,10 +142,12 @@ class Description(BaseModel):
 
 def describe_model(config: Config, method: Method, splits: Splits, step: int, steps: int) -> Description:
     groups, source_images = splits.source.exclusive_groups, splits.source_ids.tobytes()
-    if not config.data.source:  # the run knows its source only through `init`
-        folder = find_model(Path(config.init or "").expanduser())
-        earlier = with_run_records(read_description(folder), folder)
-        groups, source_images = earlier.exclusive_groups, earlier.source_images
+    target_images, inherited = splits.target.content_ids.tobytes() if splits.target else b"", b""
+    if earlier := _starting_model(config):
+        target_images += earlier.target_images or b""
+        inherited = np.setdiff1d(earlier.labelled_images(), splits.source_ids).tobytes()
+        if not config.data.source:  # the run knows its source only through `init`
+            groups, source_images = earlier.exclusive_groups, earlier.source_images
     return Description(
         method=config.method,
         settings=config.options,
@@ -133,6 +159,10 @@ def describe_model(config: Config, method: Method, splits: Splits, step: int, st
         few_shot_images=splits.few_shot_ids().tolist(),
         few_shot_count=len(splits.few_shot_ids()),
         source_images=source_images,
+        target_images=target_images,
+        inherited_images=inherited,
+        date=datetime.date.today().isoformat(),
+        conceptshift_version=_own_version(),
         exclusive_groups=groups,
         conversion=splits.conversion,
         data=config.data.model_dump(mode="json"),
@@ -144,6 +174,23 @@ def describe_model(config: Config, method: Method, splits: Splits, step: int, st
     )
 
 
+def _starting_model(config: Config) -> Description | None:
+    try:
+        folder = find_model(Path(config.init).expanduser()) if config.init else None
+        return folder and with_run_records(read_description(folder), folder)
+    except InputError:
+        if config.data.source:  # such a run resumes without its `init`
+            return None
+        raise
+
+
+def _own_version() -> str:
+    try:
+        return importlib.metadata.version("conceptshift")
+    except importlib.metadata.PackageNotFoundError:
+        return "(not installed)"
+
+
 def save_model(folder: Path, description: Description, weights: Mapping[str, Tensor]) -> None:
     """The two files change as one: the new weights wait under another name until the description names them."""
     with contextlib.suppress(OSError, InputError):
@@ -151,11 +198,10 @@ def save_model(folder: Path, description: Description, weights: Mapping[str, Ten
         _weights_file(folder, earlier).replace(folder / WEIGHTS)  # the last step of a save that was killed
         if earlier.given_names:
             write_names(folder, earlier.given_names | read_names(folder))
-    few_shot, source = (
-        np.array(description.few_shot_images, np.uint64),
-        np.frombuffer(description.source_images, np.uint64),
-    )
-    write_hashes(folder.parent, description.fingerprints, {"source": source, "few_shot": few_shot})
+    sets = {name: getattr(description, f"{name}_images") for name in _HASHED}
+    hashes = {name: np.frombuffer(own, np.uint64) for name, own in sets.items() if own is not None}
+    hashes["few_shot"] = np.array(description.few_shot_images, np.uint64)
+    write_hashes(folder.parent, description.fingerprints, hashes)
     content = save(dict(weights))
     description.weights_sha256 = hashlib.sha256(content).hexdigest()
     with explaining_failure(folder / WEIGHTS):
@@ -183,8 +229,22 @@ def find_model(path: Path) -> Path:
 
 def load_model(folder: Path, method: str | None = None) -> tuple[Classifier, Description]:
     description = with_run_records(read_description(folder), folder)
-    model = rebuild_model(description, read_weights(folder, description), folder / DESCRIPTION, method)
+    weights = read_weights(folder, description)
+    if (folder / AUDIT).exists():
+        description = with_audit(description, read_audit(folder, weights_checksum(folder, description)))
+    model = rebuild_model(description, weights, folder / DESCRIPTION, method)
     return model, with_names(description, model, folder)
+
+
+def weights_checksum(folder: Path, description: Description) -> str:
+    return description.weights_sha256 or checksum(folder / WEIGHTS)  # version 1 did not record it
+
+
+def with_audit(description: Description, audit: Audit | None) -> Description:
+    if audit is None:
+        return description
+    verdict = Verdict.of(measured("audit", audit.accuracy, audit.interval, audit.n))
+    return description.model_copy(update={"audit": audit, "verdict": verdict, "temperature": audit.temperature})
 
 
 def rebuild_model(
@@ -224,7 +284,10 @@ def with_run_records(description: Description, folder: Path) -> Description:
     """With what only the run around the model's `folder` holds, if it is still there."""
     found: dict[str, Any] = {}
     if hashes := read_hashes(folder.absolute().parent, description.fingerprints):
-        found = {"few_shot_images": hashes["few_shot"].tolist(), "source_images": hashes["source"].tobytes()}
+        found = {
+            "few_shot_images": hashes["few_shot"].tolist(),
+        }
+        found |= {f"{name}_images": hashes[name].tobytes() for name in _HASHED if name in hashes}
     if description.version < 4 and folder.name == "model":
         with contextlib.suppress(OSError, ValueError, KeyError, TypeError, AttributeError):  # it predicts without
             metrics = json.loads((folder.parent / "metrics.json").read_bytes())

@@ -14,6 +14,11 @@ def calibration_error(probabilities: np.ndarray, labels: np.ndarray) -> float:
     return float(np.abs(np.bincount(bins, confidence - right)).sum() / len(labels))
 
 
+def temperature_from_labels(logits: np.ndarray, labels: np.ndarray) -> float:
+    """Makes the mean confidence the accuracy on this random sample, which is taken to be neither 0 nor 1."""
+    return temperature_for(logits, ((logits.argmax(1) == labels).sum() + 0.5) / (len(labels) + 1))
+
+
 def temperature_for(logits: np.ndarray, accuracy: float) -> float:
     """The divisor of the logits, from 0.05 to 20, with which the mean confidence comes nearest to `accuracy`."""
 
