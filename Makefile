@@ -10,13 +10,17 @@ ifeq ($(shell uname -s),Linux)
 EXTRAS := $(EXTRAS),dali,nvcc
 endif
 
-.PHONY: demo quick test lint cluster-check gpu-check bounds-check
+.PHONY: demo docs quick test lint cluster-check gpu-check bounds-check
 
 demo: $(VENV)/.installed
-	$(BIN)/conceptshift train
+	$(BIN)/conceptshift demo
+
+# Into build/site. A broken link fails it.
+docs: $(VENV)/.installed-extras
+	NO_MKDOCS_2_WARNING=1 $(BIN)/mkdocs build
 
 # The tests start many processes, each of which would otherwise compile torch anew where bytecode is turned off.
-test: lint
+test: lint docs
 	PYTHONDONTWRITEBYTECODE= OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist loadfile
 
 # Under a minute, for use while editing.
@@ -49,6 +53,7 @@ $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
 $(VENV)/.installed: pyproject.toml | $(BIN)/python
+	$(BIN)/python tools/install_torch.py
 	$(BIN)/python -m pip install --no-compile -e .
 	touch $@
 

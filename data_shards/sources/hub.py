@@ -6,7 +6,7 @@ The prefix is required, so that a mistyped path never fetches a stranger's files
 import glob
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -41,9 +41,18 @@ class HubName:
                 str(snapshot_download(self.repo, repo_type=kind, revision=self.revision, allow_patterns=patterns))
             )
 
-    def fetch_data(self, split: str | None) -> Path:
-        """Only the files that have the split in their path."""
-        return self.fetch("dataset", [f"*{glob.escape(split).replace('/', '*')}*", *_TABLES] if split else None)
+    def file_names(self) -> list[str]:
+        """Of a data set. None are known without a network."""
+        from huggingface_hub import HfApi
+
+        with suppress(Exception):  # `fetch` then uses the cache, or says what is wrong
+            return HfApi().list_repo_files(self.repo, repo_type="dataset", revision=self.revision)
+        return []
+
+
+def patterns_of(split: str | None) -> list[str]:
+    """The files that have the split in their path, and the tables that may label them."""
+    return [f"*{glob.escape(split).replace('/', '*')}*", *_TABLES] if split else ["*"]
 
 
 @contextmanager

@@ -36,20 +36,28 @@ def image_columns(file: Path) -> list[str]:
     ]
 
 
-def parquet_source(where: Path, files: Sequence[Path], part: str | None, layout: Layout) -> Source:
-    """`part` chooses among files named by their split, as `train-00000-of-00002.parquet` or `train/0.parquet`."""
+def files_of_split(where: Path, files: Sequence[Path], part: str | None) -> Sequence[Path] | None:
+    """Files are named by their split, as `train-00000-of-00002.parquet` or `train/0.parquet`.
+
+    None if the part only says that the images are unlabelled.
+    """
     splits: dict[str, list[Path]] = {}
     for file in files:
         name = re.sub(r"[-_]?\d+(-of-\d+.*)?$", "", file.stem)
         splits.setdefault("/".join(filter(None, [*file.relative_to(where).parent.parts, name])), []).append(file)
     if part in UNLABELLED_PARTS and not any(name.endswith(part) for name in splits):
+        return None
+    fitting = [name for name in splits if not part or f"/{loose(part)}/" in f"/{loose(name)}/"]
+    if len(fitting) != 1:
+        names = [name.removeprefix("data/").removesuffix("/data") for name in splits]
+        raise DataError(f"{where} holds the splits {some_of(names)}. Choose one, as in {where}:{names[0]}.")
+    return splits[fitting[0]]
+
+
+def parquet_source(where: Path, files: Sequence[Path], part: str | None, layout: Layout) -> Source:
+    if (chosen := files_of_split(where, files, part)) is None:
         layout = replace(layout, label_column=(), concept_columns=())
-    else:
-        fitting = [name for name in splits if not part or f"/{loose(part)}/" in f"/{loose(name)}/"]
-        if len(fitting) != 1:
-            names = [name.removeprefix("data/").removesuffix("/data") for name in splits]
-            raise DataError(f"{where} holds the splits {some_of(names)}. Choose one, as in {where}:{names[0]}.")
-        files = splits[fitting[0]]
+    files = chosen or files
     return Source(
         " ".join([repr(layout), *(str(file.resolve()) for file in files)]),
         lambda: _listing(where, files, layout),

@@ -4,6 +4,7 @@ import difflib
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from fnmatch import fnmatchcase
 from functools import cache
 from itertools import islice
 from pathlib import Path
@@ -17,10 +18,10 @@ from data_shards.sources.archives import unpacked_folder
 from data_shards.sources.folder_tables import own_table_headings
 from data_shards.sources.folders import read_class_folders, read_folder, read_unlabelled_folder
 from data_shards.sources.headings import CLASS_HEADINGS, CLASS_NUMBER_HEADINGS, PATH_HEADINGS, SUBJECT_HEADINGS, heading
-from data_shards.sources.hub import HubName, is_hub_name
+from data_shards.sources.hub import HubName, is_hub_name, patterns_of
 from data_shards.sources.listing import Listing, Source
 from data_shards.sources.lists import list_headings, read_list
-from data_shards.sources.parquet import image_columns, parquet_source
+from data_shards.sources.parquet import files_of_split, image_columns, parquet_source
 from data_shards.sources.paths import image_folders
 from data_shards.sources.records import spaced_header
 from data_shards.sources.tables import UNLABELLED_PARTS, read_image_table, table_headings
@@ -101,11 +102,22 @@ def resolve(spec: str, root: Path | None, layout: Layout = AUTOMATIC) -> Source:
 def _hub_source(name: HubName, layout: Layout) -> Source:
     """Its files are read as they would be in a folder."""
     origin = f"hf:{name.repo}"
-    folder = cache(lambda: name.fetch_data(None if name.part in UNLABELLED_PARTS else name.part))
+    patterns = patterns_of(None if name.part in UNLABELLED_PARTS else name.part)
+
+    @cache
+    def folder() -> Path:
+        if tables := [Path(origin, file) for file in name.file_names() if _is_parquet(file) and "metadata" not in file]:
+            files_of_split(Path(origin), tables, name.part)  # refuses before anything large is fetched
+        return name.fetch("dataset", patterns)
+
+    def own_files() -> list[str]:
+        """The cache's folder also holds the other splits that were ever fetched."""
+        found = walk_files(folder()) if folder().is_dir() else ()
+        return [file for file in found if any(fnmatchcase(file, pattern) for pattern in patterns)]
 
     @cache
     def inner() -> Source:
-        if not folder().is_dir() or not (files := list(walk_files(folder()))):
+        if not (files := own_files()):
             raise DataError(f"{origin} has no split {name.part!r}. Its page on the Hub lists those that it has.")
         archives = [file for file in files if file.lower().endswith(".zip")]
         is_one_zip = len(archives) == 1 and files_unless_images(folder()) and not any(map(is_set_file, files))
@@ -123,7 +135,7 @@ def _hub_source(name: HubName, layout: Layout) -> Source:
     return Source(
         f"{layout.key}{origin}@{name.revision or ''}:{name.part or ''}",
         read,
-        lambda: [folder() / file for file in walk_files(folder())] if folder().is_dir() else [],
+        lambda: [folder() / file for file in own_files()],
         headings=lambda: (inner().headings or list)(),
     )
 

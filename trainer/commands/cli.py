@@ -2,6 +2,7 @@
 
 import argparse
 import itertools
+import logging
 import sys
 from collections.abc import Sequence
 from typing import Any
@@ -10,12 +11,13 @@ from data_shards import DataError
 from data_shards.commands import add_commands, parse_command
 from data_shards.errors import WorkerDied
 from trainer.commands.model_commands import add_model_commands
-from trainer.commands.notices import show_notices
+from trainer.commands.notices import notice_level, show_notices
 from trainer.commands.result_commands import add_result_commands
+from trainer.commands.sharing_commands import add_sharing_commands
 from trainer.errors import InputError, TrainingError
 from trainer.plumbing.files import NO_ROOM
 
-_ADAPT_HELP = """\
+ADAPT_HELP = """\
 usage: conceptshift adapt SOURCE TARGET [--key.sub VALUE ...]
        conceptshift adapt TARGET --init RUN [--key.sub VALUE ...]
 
@@ -44,9 +46,11 @@ def main(arguments: Sequence[str] | None = None) -> int:
     try:
         if words[:1] == ["train"]:
             return _train(words[1:])
+        if words[:1] == ["demo"] and not {"-h", "--help"} & set(words):
+            return _train(words[1:], is_demo=True)
         if words[:1] == ["adapt"]:
             return _adapt(words[1:])
-        parsed = parse_command(*_parser(), words)
+        parsed = parse_command(*build_parser(), words)
         return parsed.run(parsed) or 0
     except (InputError, DataError) as error:
         return _fail(str(error), 2)
@@ -69,12 +73,14 @@ def _fail(message: str, status: int) -> int:
     return status
 
 
-def _parser() -> tuple[argparse.ArgumentParser, Any]:
+def build_parser() -> tuple[argparse.ArgumentParser, Any]:
     parser = argparse.ArgumentParser(
         prog="conceptshift",
         description="Train image classifiers that explain themselves through concepts and adapt to a new domain.",
     )
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    summary = "train on handwritten digits, with no download, and end with a report"
+    commands.add_parser("demo", help=summary, description=f"{summary.capitalize()}.")
     commands.add_parser("adapt", help="adapt to a new domain of photos, on a frozen foundation backbone")
     commands.add_parser("train", help="train a model; `train --help` lists the settings")
     recipes = commands.add_parser("recipes", help="list the shipped recipes, or the tasks and presets that make them")
@@ -86,11 +92,12 @@ def _parser() -> tuple[argparse.ArgumentParser, Any]:
     commands.add_parser("launch-files", help="print the folder of the launch settings").set_defaults(run=_launch_files)
     add_commands(commands)
     add_model_commands(commands)
+    add_sharing_commands(commands)
     add_result_commands(commands)
     return parser, commands
 
 
-def _train(words: Sequence[str]) -> int:
+def _train(words: Sequence[str], is_demo: bool = False) -> int:
     if {"-h", "--help"} & set(words):
         from trainer.commands.settings_help import settings_help
 
@@ -99,18 +106,26 @@ def _train(words: Sequence[str]) -> int:
         print(settings_help(parser.parse_known_args(words)[0].method))
         return 0
 
+    from trainer.commands.in_python import check_trackers
+    from trainer.plumbing.progress import waiting
     from trainer.recipes.loading import load_config
 
     config = load_config(words)
+    check_trackers(config)
+    with waiting("Loading torch", shown=notice_level() == logging.INFO):
+        from trainer.pipeline import train
 
-    from trainer.pipeline import train
+    outcome = train(config)
+    if is_demo and outcome.metrics:
+        from trainer.commands.demo import show_demo
 
-    return train(config).exit_status
+        show_demo(config)
+    return outcome.exit_status
 
 
 def _adapt(words: Sequence[str]) -> int:
     if {"-h", "--help"} & set(words):
-        print(_ADAPT_HELP)
+        print(ADAPT_HELP)
         return 0
     places: list[str] = []
     flags: list[str] = []

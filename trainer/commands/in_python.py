@@ -1,6 +1,7 @@
 """Training from a notebook or a script, which goes on afterwards."""
 
 import contextlib
+import importlib.util
 import logging
 import os
 import signal
@@ -11,7 +12,8 @@ from data_shards import DataError
 from data_shards.errors import WorkerDied
 from data_shards.file_search import is_image_name
 from trainer.commands.notices import LOGGERS, Notices, notice_level
-from trainer.errors import InputError, TrainingError
+from trainer.config import Config
+from trainer.errors import InputError, TrainingError, import_extra
 from trainer.methods import name_of
 from trainer.recipes.checking import flatten
 from trainer.recipes.loading import resolve
@@ -26,6 +28,7 @@ def train_in_this_process(layers: Sequence[Mapping[str, Any]]) -> "Predictor":
     with _notices_unless_logging_is_set_up():
         settings = {key: value for layer in layers for key, value in flatten(layer).items()}
         config = resolve({key: plain(_packed_if_held(key, value)) for key, value in settings.items()})
+        check_trackers(config)
 
         import torch
 
@@ -49,6 +52,13 @@ def train_in_this_process(layers: Sequence[Mapping[str, Any]]) -> "Predictor":
             raise TrainingError(f"The run was asked to stop. The same call goes on from {config.run_dir}'s checkpoint.")
         with torch.random.fork_rng(devices=[]):
             return Predictor.open(config.run_dir, str(choose_device()), config.method)
+
+
+def check_trackers(config: Config) -> None:
+    """They start only once the data is ready, which may take long."""
+    for name in config.trackers:
+        if not importlib.util.find_spec(name):
+            import_extra(name, name)
 
 
 def _packed_if_held(key: str, value: Any) -> Any:

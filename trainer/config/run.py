@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, field_validator
 from pydantic.alias_generators import to_snake
 
 from trainer.config.data import Data
@@ -83,7 +83,9 @@ class Config(Section):
     keep_checkpoints: PositiveInt = 3
     """How many of the newest checkpoints are kept."""
     log_every: PositiveInt = 50
-    """Steps between writes to TensorBoard."""
+    """Steps between writes to TensorBoard and the trackers."""
+    trackers: list[Literal["mlflow", "wandb"]] = Field(default_factory=list)
+    """Also log to mlflow, wandb or both. Their own variables, such as MLFLOW_TRACKING_URI, say where."""
     eval_every: PositiveInt = 500
     """Steps between evaluations."""
     eval_batch_size: PositiveInt = 128
@@ -98,6 +100,12 @@ class Config(Section):
     views: Views = Field(default_factory=Views)
     distributed: Distributed = Field(default_factory=Distributed)
     options: dict[str, Any] = Field(default_factory=dict)
+
+    @field_validator("trackers", mode="before")
+    @classmethod
+    def _between_commas(cls, value: Any) -> Any:
+        names = [name.strip() for name in value.split(",")] if isinstance(value, str) else value or []
+        return list(dict.fromkeys(map(str, names))) if isinstance(names, list) else names
 
     def as_written(self) -> dict[str, Any]:
         """The settings as a recipe spells them, with the method's own under the method's name."""

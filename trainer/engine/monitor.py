@@ -1,4 +1,4 @@
-"""What the user watches: the progress bar, TensorBoard and the throughput."""
+"""What the user watches: the progress bar, TensorBoard, the trackers and the throughput."""
 
 import contextlib
 import logging
@@ -17,6 +17,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 from trainer.config import Config
 from trainer.engine.board import log_concepts, log_settings
 from trainer.engine.event_file import WholeSummaryWriter
+from trainer.engine.trackers import Trackers
 from trainer.evaluation.outputs import Samples
 from trainer.recipes.checking import flatten
 
@@ -83,6 +84,7 @@ class Monitor:
     """Shows a bar on a terminal and plain lines in a log file. Only the first rank has one."""
 
     def __init__(self, config: Config, start: int) -> None:
+        self._trackers = Trackers(config)
         self.writer = WholeSummaryWriter(Path(config.run_dir, "tensorboard"), start + 1)
         log_settings(self.writer, flatten(config.as_written()))
         self._painter = ThreadPoolExecutor(1, thread_name_prefix="pictures")
@@ -100,11 +102,12 @@ class Monitor:
         self._bar.start()
         return self
 
-    def __exit__(self, *_: object) -> None:
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
         if self._console.is_terminal:
             self._bar.stop()
         self._finish_drawing()
         self.writer.close()
+        self._trackers.finish("FINISHED" if kind is None else "KILLED" if kind is KeyboardInterrupt else "FAILED")
 
     def advance(self) -> None:
         self._bar.advance(self._task)
@@ -144,6 +147,10 @@ class Monitor:
             _log.warning("TensorBoard's pictures could not be written: %s", error)
 
     def _write(self, step: int, values: Mapping[str, Any]) -> None:
-        for key, value in flatten(values).items():
-            if isinstance(value, float) and key.count(".") < 2:
-                self.writer.add_scalar(key.replace(".", "/"), value, step)
+        flat = flatten(values).items()
+        scalars = {
+            key.replace(".", "/"): value for key, value in flat if isinstance(value, float) and key.count(".") < 2
+        }
+        for key, value in scalars.items():
+            self.writer.add_scalar(key, value, step)
+        self._trackers.log(step, scalars)

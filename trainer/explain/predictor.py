@@ -12,6 +12,7 @@ import torch
 from data_shards.own_outputs import remember
 from trainer.plumbing.progress import waiting
 from trainer.prediction.model import BATCH_SIZE, Answer, Explanation, Images, Picture, StoredModel
+from trainer.prediction.notebook import facts_html
 from trainer.storage.outputs import check_output
 
 if TYPE_CHECKING:
@@ -21,6 +22,8 @@ __all__ = ["BATCH_SIZE", "Answer", "Explanation", "Picture", "Predictor"]
 
 
 class Predictor(StoredModel):
+    """What `trainer.load`, `trainer.train` and `trainer.adapt` return. In a notebook it draws itself."""
+
     # These import scikit-learn, matplotlib or an exporter, which prediction should not wait for.
 
     def diagnose(self, source: Images, target: Images) -> "Diagnosis":
@@ -48,6 +51,23 @@ class Predictor(StoredModel):
         from trainer.explain.locating import locate
 
         return locate(self, image, None if out is None else Path(out), concepts)
+
+    def save(self, out: str | os.PathLike[str]) -> None:
+        """Write the model as one new folder, with a model card and without the paths of your data."""
+        from trainer.explain.sharing import save
+
+        save(self, Path(out).expanduser())
+
+    def push(self, name: str, public: bool = False) -> str:
+        """Upload what `save` writes to OWNER/NAME on the Hugging Face Hub. Says where it is, and who can see it."""
+        from trainer.explain.sharing import push
+
+        return push(self, name, public)
+
+    def _repr_html_(self) -> str:
+        from trainer.explain.card import short_facts
+
+        return facts_html(str(self.run_dir), short_facts(self))
 
     def export(self, out: str | os.PathLike[str]) -> None:
         """Write FILE.onnx or FILE.pt2."""
