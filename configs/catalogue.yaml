@@ -86,7 +86,7 @@ officehome:
   data:
     source: "lists/office_home/labeled_source_images_{source}.txt"
     labelled: "lists/office_home/labeled_target_images_{target}_3.txt"
-    drop_overlap: false  # as the published results do
+    drop_overlap: "false"  # as the published results do
     validation: "lists/office_home/validation_target_images_{target}_3.txt"
     target: "lists/office_home/unlabeled_target_images_{target}_3.txt"
     test: "lists/office_home/unlabeled_target_images_{target}_3.txt"
@@ -102,7 +102,7 @@ domainnet126:
   data:
     source: "lists/domainnet126/labeled_source_images_{source}.txt"
     labelled: "lists/domainnet126/labeled_target_images_{target}_3.txt"
-    drop_overlap: false  # as the published results do
+    drop_overlap: "false"  # as the published results do
     validation: "lists/domainnet126/validation_target_images_{target}_3.txt"
     target: "lists/domainnet126/unlabeled_target_images_{target}_3.txt"
     test: "lists/domainnet126/unlabeled_target_images_{target}_3.txt"
