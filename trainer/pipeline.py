@@ -85,7 +85,7 @@ def train(config: Config) -> Outcome:
         if launch.deepspeed:
             _check_zero(config, method)
         speed_ups.refuse_the_impossible(config, launch, method)
-        feed = Feed(config, splits, method.streams(), launch, half_views=method.static_step)
+        feed = Feed(config, splits, method.streams(), launch, method)
         native = concept_kernels.backend(launch.device) == "native"
         with explaining_lost_ranks(config):
             accelerator = launch.start(config)

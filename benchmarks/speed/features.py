@@ -35,7 +35,7 @@ from trainer.distributed.threads import share_cores
 from trainer.features.computing import BATCH, TYPES, Extractor, FeaturePass, compiles, compute_features
 from trainer.features.store import FeatureStore
 from trainer.models.backbones import Backbone, build_backbone
-from trainer.models.compiling import Compiler
+from trainer.models.compiling import Compiler, expected_rate
 from trainer.models.spec import ModelSpec
 
 SIZES = {"dinov2-small": (384, 12, 6), "dinov2-base": (768, 12, 12), "tiny": (16, 1, 2)}
@@ -92,8 +92,9 @@ def measure(name: str, photos: list[str], device: torch.device) -> list[dict[str
             os.environ["CONCEPTSHIFT_DATA_CACHE"] = f"{folder}/cache"
             counts = {kind: 2 if PHOTOS[kind][0] > 1000 else 32 for kind in photos}
             sets = {kind: open_images(write_photos(Path(folder, kind), PHOTOS[kind], n)) for kind, n in counts.items()}
-            loaders = {kind: choose_loader("auto", [own] * 10**4, VIEW.size, device) for kind, own in sets.items()}
             backbone, how = random_backbone(name).to(device), FeaturePass(device)
+            place = VIEW.size, device, expected_rate(backbone, VIEW.size, passes=1)
+            loaders = {kind: choose_loader("auto", [own] * 10**4, *place) for kind, own in sets.items()}
             extractor, dtype = Extractor(backbone, VIEW, FeatureStore(backbone, VIEW)), TYPES[how.arithmetic]
             is_compiled, compiler = compiles([extractor], _SET_SIZE, how), Compiler()
             pixels = torch.rand(batch, VIEW.size, VIEW.size, 3, device=device).permute(0, 3, 1, 2)

@@ -27,7 +27,9 @@ def stages(out: Path, rehearse: bool = False) -> dict[str, list[str]]:
     to = ["--out", str(out), *["--rehearse"] * rehearse]
     device = ["--device", "cpu" if rehearse else "cuda"]
     parallel = ["-n", "5"] if find_spec("xdist") else []
-    scope = ["--collect-only", "tests/training/test_gpu.py"] if rehearse else parallel
+    # Only these are collected, since others need libraries that a GPU machine may lack.
+    files = [str(file) for file in Path("tests").glob("[!k]*/test_*.py") if b"mark.gpu" in file.read_bytes()]
+    scope = ["--collect-only", "tests/training/test_gpu.py"] if rehearse else [*parallel, "tests/kernels", *files]
     return {
         "tests": ["-m", "pytest", "-q", "-m", "gpu", "--tb=short", "--disable-warnings", *scope],
         "training": ["-m", "benchmarks.speed.command", "engines", *to],

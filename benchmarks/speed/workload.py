@@ -73,6 +73,6 @@ def _prepare(recipe: str, settings: dict[str, Any], device: torch.device) -> tup
     config = load_config(["--config", recipe, *(f"--{key}={value}" for key, value in settings.items())])
     launch, splits = Launch.read(config), open_splits(config.data, needs_concept_labels=False)
     method = build_method(config, splits)
-    feed = Feed(config, splits, method.streams(), launch, half_views=method.static_step)
+    feed = Feed(config, splits, method.streams(), launch, method)
     stepper, _ = prepare_stepper(config, launch, launch.start(config), method, feed, resumed=None)
     return stepper, feed, splits

@@ -1,5 +1,6 @@
 """Batches for training, evaluation and prediction, from whichever loader suits."""
 
+import math
 import os
 from collections.abc import Generator, Iterable, Mapping, Sequence
 from contextlib import closing
@@ -21,7 +22,7 @@ from data_shards.loaders.render import render
 from data_shards.loaders.schedule import BatchPlan, Schedule
 from data_shards.loaders.transfer import all_to_device, made_ahead
 from data_shards.loaders.view_plan import plan_view
-from data_shards.loaders.workers import prepare_workers
+from data_shards.loaders.workers import expected_rate, prepare_workers
 from data_shards.randomness import Draws
 from data_shards.view import View
 
@@ -30,15 +31,20 @@ MEMORY_BUDGET = 900 * 10**6
 Device = torch.device | str
 
 
-def choose_loader(requested: str, sets: Iterable[ImageSet], image_size: int, device: Device) -> str:
-    """Checks that the requested loader can serve these sets; for `auto`, picks one and logs why."""
-    loader = _choose(requested, sets, image_size, torch.device(device))
+def choose_loader(
+    requested: str, sets: Iterable[ImageSet], image_size: int, device: Device, images_per_second: float = math.inf
+) -> str:
+    """Checks that the requested loader can serve these sets; for `auto`, picks one and logs why.
+
+    `images_per_second` is about how many this rank will want.
+    """
+    loader = _choose(requested, sets, image_size, torch.device(device), images_per_second)
     if loader == "workers":
         prepare_workers(torch.device(device))
     return loader
 
 
-def _choose(requested: str, sets: Iterable[ImageSet], image_size: int, device: torch.device) -> str:
+def _choose(requested: str, sets: Iterable[ImageSet], image_size: int, device: torch.device, wanted: float) -> str:
     sets = [images for images in sets if len(images)]
     needed = sum(memory.bytes_needed(images, image_size) for images in sets)
     if requested != "auto":
@@ -54,6 +60,8 @@ def _choose(requested: str, sets: Iterable[ImageSet], image_size: int, device: t
         choice, reason = "memory", f"the decoded images take {needed / 2**20:,.0f} MiB"
     elif kind == "cuda" and _are_large(sets, image_size):
         choice, reason = "workers", "they decode large photos at a reduced scale"
+    elif kind == "cuda" and expected_rate(sets, device) >= wanted:
+        choice, reason = "workers", "they keep up, and leave the GPU to the backbone"
     elif kind == "cuda" and _has_dali():
         choice, reason = "dali", "it decodes on the GPU"
     elif kind == "cuda":

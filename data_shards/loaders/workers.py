@@ -3,15 +3,17 @@
 import mmap
 import os
 import sys
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import replace
 from functools import partial
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from data_shards.fork_server import ForkServer
+from data_shards.image_set import ImageSet
 from data_shards.loaders.crop import pixels_of
 from data_shards.loaders.reduced import crop_reduced, least_size
 from data_shards.loaders.render import render
@@ -20,6 +22,8 @@ from data_shards.loaders.transfer import pinned
 from data_shards.processes import TASKS_AHEAD, has_joined_ranks, map_in_order, map_in_threads, usable_cores
 
 _MOST_WORKERS = 14
+_SECONDS_AN_IMAGE, _SECONDS_A_PIXEL = 4.7e-4, 7.3e-9
+"""Of a server's core, from the feature benchmark's two sizes of photo."""
 _SHORT_PASS = 2000
 """A pass over so few images is not worth waiting for the fork server to import torch."""
 _SERVER = ForkServer(preload=__name__)
@@ -36,6 +40,12 @@ def default_workers(device: torch.device) -> int:
     """Nearly all of the rank's cores beside a GPU, and a quarter of them where they also train."""
     cores = cores_per_rank()
     return min(_MOST_WORKERS, cores // 4 if device.type == "cpu" else max(1, cores - 2))
+
+
+def expected_rate(sets: Sequence[ImageSet], device: torch.device) -> float:
+    """About how many of these images the default workers decode and crop in a second."""
+    pixels = np.concatenate([images.sizes.prod(axis=1, dtype=np.int64) for images in sets]).mean()
+    return default_workers(device) / (_SECONDS_AN_IMAGE + _SECONDS_A_PIXEL * pixels)
 
 
 def prepare_workers(device: torch.device) -> None:

@@ -10,8 +10,10 @@ from torch import Tensor
 from concept_kernels import build
 from concept_kernels.interface import Kernels
 from concept_kernels.targets import cpu_target, cuda_target
-from concept_kernels.tiling import FusedNTXent, TiledNTXent, is_small
+from concept_kernels.tiling import WIDEST_FUSED, FusedNTXent, TiledNTXent, is_small
 from concept_kernels.view_steps import as_steps, blur_radius, upload
+
+_FEW_PAIRS = 64  # with more, tensor cores make up for the sweeps' further launches
 
 
 def load(device: torch.device) -> Kernels:
@@ -40,7 +42,8 @@ def cuda_kernels(ops: Any, tile_side: int | None = None, fuses: bool = False) ->
     def nt_xent(
         a: Tensor, b: Tensor, temperature: float, first: int, count: int, lse: Tensor | None, with_gradient: bool
     ) -> tuple[Tensor, Tensor]:
-        if lse is None and tile_side is None and is_small(*a.shape):
+        prefers_sweeps = fuses and a.dtype != torch.float32 and a.shape[2] <= WIDEST_FUSED and a.shape[1] > _FEW_PAIRS
+        if lse is None and tile_side is None and is_small(*a.shape) and not prefers_sweeps:
             return small(a, b, temperature, with_gradient)
         return tiled.nt_xent(a, b, temperature, first, count, lse, with_gradient)
 

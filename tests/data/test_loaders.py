@@ -219,6 +219,12 @@ def test_large_photos_go_to_the_workers_on_a_gpu(large_photos, monkeypatch):
     assert choose_loader("auto", [large_photos], 64, "cuda") == "workers"
 
 
+def test_dali_takes_over_only_where_workers_would_fall_behind(photos, monkeypatch):
+    monkeypatch.setattr(api, "prepare_workers", lambda device: None)
+    monkeypatch.setattr(api, "_has_dali", lambda: True)
+    assert [choose_loader("auto", [photos], 224, "cuda", rate) for rate in (100, 10**6)] == ["workers", "dali"]
+
+
 def test_the_choice_of_loader(photos, thumbnails, monkeypatch):
     assert choose_loader("auto", [photos, thumbnails], 64, "cpu") == "memory"
     assert choose_loader("auto", [photos] * 1000, 224, "cpu") == "workers"

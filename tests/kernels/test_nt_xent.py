@@ -108,7 +108,7 @@ def test_parts_that_span_many_tiles(device, pairs, temperature):
 
 @pytest.mark.parametrize(
     ("shape", "temperature", "cuts"),
-    [((2, 9, 70), 0.05, [0, 9]), ((1, 131, 20), 0.5, [0, 0, 61, 131]), ((1, 5, 131), 0.2, [0, 1, 5])],
+    [((2, 9, 70), 0.05, [0, 9]), ((1, 69, 20), 0.5, [0, 0, 3, 69]), ((1, 5, 131), 0.2, [0, 1, 5])],
 )
 def test_fused_sweeps_match_float64(tensor_cores, shape, temperature, cuts):
     a, b = views(*shape, likeness=0.5, device=tensor_cores, dtype=torch.bfloat16)
@@ -116,7 +116,7 @@ def test_fused_sweeps_match_float64(tensor_cores, shape, temperature, cuts):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("shape", [(2051, 128), (3, 700, 64), (1030, 250), (600, 300)])
+@pytest.mark.parametrize("shape", [(2051, 128), (3, 70, 64), (1030, 250), (600, 300)])
 @pytest.mark.parametrize("temperature", [0.5, 0.02])
 def test_large_batches_of_16_bits_match_float64_and_repeat(shape, temperature):
     a, b = views(*shape, likeness=0.2, device="cuda", dtype=torch.bfloat16)

@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import logging
+import math
 from collections.abc import Callable, Generator, Iterator, Mapping
 from typing import Any
 
@@ -20,9 +21,10 @@ from trainer.distributed.launch import Launch
 from trainer.engine.stepper import AUTOCAST_TYPES
 from trainer.errors import InputError
 from trainer.features.table import FeaturePass, FeatureTable
-from trainer.methods.base import Need, Step, StreamName
+from trainer.methods.base import Method, Need, Step, StreamName
 from trainer.models.backbones import Backbone
 from trainer.models.batch_norm import share_statistics
+from trainer.models.compiling import expected_rate
 from trainer.words.concepts import label_with_words
 from trainer.words.reader import Reader
 
@@ -35,11 +37,16 @@ _MISSING = {
 
 class Feed:
     def __init__(
-        self, config: Config, splits: Splits, needs: Mapping[StreamName, Need], launch: Launch, half_views: bool = False
+        self,
+        config: Config,
+        splits: Splits,
+        needs: Mapping[StreamName, Need],
+        launch: Launch,
+        method: Method | None = None,
     ) -> None:
-        """With `half_views`, a GPU's training views come in the type that its backbone computes in."""
+        """A GPU's loader suits the `method`, and a static one gets its views in the type that it computes in."""
         self.config, self.launch = config, launch
-        halved = half_views and launch.device.type == "cuda"
+        halved = method is not None and method.static_step and launch.device.type == "cuda"
         self.dtype = (halved and AUTOCAST_TYPES[launch.precision]) or torch.float32
         self.size = int(config.data.image_size)
         self.eval_view = config.views.eval.at(self.size)
@@ -63,8 +70,13 @@ class Feed:
             _log.warning("%s will not adapt: it learns nothing from unlabelled target images.%s", config.method, hint)
         if any("strong" in need.views for need in needs.values()) and config.views.strong == ViewSection():
             _log.warning("%s learns from strongly augmented views, and views.strong augments nothing.", config.method)
-        self.loader = choose_loader(config.loader, available.values(), self.size, launch.device)
+        wanted = self._images_per_second(method) if method and launch.device.type == "cuda" else math.inf
+        self.loader = choose_loader(config.loader, available.values(), self.size, launch.device, wanted)
         self.reader = Reader(config.text_model, self._feature_pass())
+
+    def _images_per_second(self, method: Method) -> float:
+        views = method.backbone_images(self.batch_sizes) / max(1, sum(self.batch_sizes.values()))
+        return expected_rate(method.model.first_backbone(), self.size, passes=max(1, 3 * views))
 
     def _view(self, stream: str, name: str) -> View:
         views = self.config.views

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 
 import torch
 from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
 from trainer.models.backbone import Backbone
@@ -14,14 +15,21 @@ from trainer.models.backbone import Backbone
 _log = logging.getLogger(__name__)
 # Compiled code rounds at other places. It may be this many times as far from float32 as eager code is, plus a floor.
 _MOST_ROUNDING, _ROUNDING_FLOOR = 3.0, 1e-2
+_OPERATIONS_A_SECOND = 2.5e14  # compiled backbones reach 1.4 to 3.8 times 10^14 on Hopper
 
 
 @torch.no_grad()
 def forward_operations(backbone: Backbone, image_size: int) -> int:
     """The floating-point operations of one image's pass."""
-    with _leaving_no_trace(backbone), FlopCounterMode(display=False) as counter:
+    # The counter does not know a CPU's fused attention.
+    with _leaving_no_trace(backbone), sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as counter:
         backbone.pooled(backbone.mean.new_zeros(2, 3, image_size, image_size))
     return counter.get_total_flops() // 2
+
+
+def expected_rate(backbone: Backbone, image_size: int, passes: float) -> float:
+    """About how many images a second a fast GPU takes, if each costs this many forward passes."""
+    return _OPERATIONS_A_SECOND / max(1, passes * forward_operations(backbone, image_size))
 
 
 class Compiler:

@@ -48,6 +48,9 @@ class RepresentativeConceptModel(Classifier):
     def classify(self, concepts: Tensor, relevance: Tensor) -> Tensor:
         return self.mix[0] * self.aggregator(concepts * relevance) + self.mix[1] * self.selector(concepts)
 
+    def logit_layers(self) -> list[nn.Linear]:
+        return [layer for layer in (self.aggregator[-1], self.selector[-1]) if isinstance(layer, nn.Linear)]
+
     def encode(self, images: Tensor) -> Tensor:
         """[B, 2, K * d]: the concepts, then their relevance."""
         return torch.stack(self.concepts_and_relevance(images, images.shape[0]), 1)

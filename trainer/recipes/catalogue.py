@@ -15,7 +15,7 @@ from trainer.methods import method_files
 
 _PACKAGE = Path(__file__).parents[1]
 OTHERS = "others"
-_SET_BY_A_TASK = {"source", "target", "test", "labelled", "validation", "extra_classes"}
+_SET_BY_A_TASK = {"source", "target", "test", "labelled", "validation", "extra_classes", "drop_overlap"}
 
 
 def shipped_folder(installed_name: str, checkout_name: str) -> Path:

@@ -36,6 +36,7 @@ _MAY_CHANGE = (
     "compile",
     "graph",
     "threads",
+    "trackers",
     "profile",
     "checkpoint_every",
     "keep_checkpoints",

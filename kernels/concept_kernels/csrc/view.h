@@ -29,6 +29,12 @@ struct ViewSteps {
   float convolves, kernels[3][3][3][3];
   float erased[2][2];
   float noisy, noise[3 * (4 * 4 + 8 * 8 + 16 * 16)];
+
+  // Whether it takes a step beyond the flip.
+  CK_INLINE bool redraws() const {
+    return warps != 0.f || recolours != 0.f || sigma > 0.f || restyles != 0.f || convolves != 0.f || noisy != 0.f ||
+           erased[0][0] < erased[0][1];
+  }
 };
 
 constexpr int kNoiseGrids = 3, kCoarsestNoise = 4, kNoiseRows = 4 + 8 + 16;
@@ -128,8 +134,12 @@ class Canvas {
 
   template <class T>
   CK_CREW void draw(const uint8_t* crop, const ViewSteps& steps, T* pixels) {
-    read_bytes(crop);
-    if (steps.flips != 0.f) flip();
+    const auto original = [&, flips = steps.flips != 0.f](int y, int x) {
+      const uint8_t* at = crop + (int64_t(y) * size_ + (flips ? size_ - 1 - x : x)) * 3;
+      return Rgb<float>{at[0] / 255.f, at[1] / 255.f, at[2] / 255.f};
+    };
+    if (!steps.redraws()) return write_pixels(pixels, original);
+    redraw_pixels(original);
     if (steps.warps != 0.f) warp(steps.warp);
     if (steps.recolours != 0.f) recolour(steps);
     if (steps.sigma > 0.f) blur(steps.sigma);
@@ -137,7 +147,7 @@ class Canvas {
     if (steps.convolves != 0.f) convolve(steps.kernels);
     if (steps.noisy != 0.f) add_noise(steps.noise);
     if (steps.erased[0][0] < steps.erased[0][1]) erase(steps.erased);
-    write_pixels(pixels);
+    write_pixels(pixels, [&](int y, int x) { return pixel(y, x); });
   }
 
  private:
@@ -204,24 +214,13 @@ class Canvas {
     });
   }
 
-  CK_CREW void read_bytes(const uint8_t* crop) {
-    redraw_pixels([&](int y, int x) {
-      const uint8_t* at = crop + (int64_t(y) * size_ + x) * 3;
-      return Rgb<float>{at[0] / 255.f, at[1] / 255.f, at[2] / 255.f};
-    });
-  }
-
-  template <class T>
-  CK_CREW void write_pixels(T* pixels) const {
+  template <class T, class Body>
+  CK_CREW void write_pixels(T* pixels, const Body& body) const {
     crew_.each(size_, size_, [&](int y, int x) {
-      const Rgb<float> colour = pixel(y, x);
+      const Rgb<float> colour = body(y, x);
       T* at = pixels + (int64_t(y) * size_ + x) * 3;
       at[0] = T(colour.r), at[1] = T(colour.g), at[2] = T(colour.b);
     });
-  }
-
-  CK_CREW void flip() {
-    redraw_pixels([&](int y, int x) { return pixel(y, size_ - 1 - x); });
   }
 
   CK_CREW void warp(const float (&m)[2][3]) {

@@ -145,7 +145,7 @@ int main(int argument_count, char**) {
   cuda_contrast<__nv_bfloat16>(1, 18, 24, 6, 36);
   cuda_small_contrast<float>(2, 5, 35);
   cuda_small_contrast<__nv_bfloat16>(1, 19, 8);
-  cuda_fused_contrast(262, 24, 244, 18);
+  cuda_fused_contrast(134, 24, 116, 18);
   views(3, 6);
   views(35, 1);
   cpu_mixing(67, 29, 37);

@@ -11,7 +11,7 @@ namespace ck::cuda {
 
 constexpr int kWidestFused = 256;  // WIDEST_FUSED in tiling.py
 constexpr int kFusedRows = 16 * kBlock / kWarp, kFusedColumns = 32;  // of a band, and of one product
-constexpr int kBlocksThatFill = 256, kShortestStretch = 256;
+constexpr int kBlocksThatFill = 256, kShortestStretch = 64;
 constexpr float kLog2E = 1.44269504088896341f;
 
 struct Sweep {

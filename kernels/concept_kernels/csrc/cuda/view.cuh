@@ -6,7 +6,7 @@
 
 namespace ck::cuda {
 
-constexpr int kLargestViewBlock = 512;  // more threads would leave each too few registers
+constexpr int kLargestViewBlock = 512;
 constexpr int kLargestCluster = 8;
 
 // How a batch is shared out. A crew depends on the images' size alone, since it decides the order of their sums.
@@ -17,7 +17,7 @@ struct Crews {
   Crews(int64_t images, int size, bool has_clusters) {
     const bool is_large = size > 2 * kWarp;
     blocks = is_large && has_clusters ? kLargestCluster : 1;
-    block_threads = is_large && !has_clusters ? kLargestViewBlock : kBlock;
+    block_threads = is_large ? kLargestViewBlock : kBlock;
     count = int(lesser(images, blocks > 1 ? 32 : 128));  // about this many fill a large GPU
   }
 
@@ -43,6 +43,7 @@ struct Crew {
   template <class Body>
   __device__ __forceinline__ void each(int rows, int columns, const Body& body) const {
     const int runs = (columns + kWarp - 1) / kWarp;
+#pragma unroll 1
     for (int run = warp; run < rows * runs; run += warps) {
       const int y = run / runs, x = (run - y * runs) * kWarp + threadIdx.x % kWarp;
       if (x < columns) body(y, x);
@@ -71,8 +72,10 @@ struct Crew {
   }
 };
 
+// Each pass waits for the cache, so twice the warps are worth a few spilled registers.
 template <class T>
-__global__ void __launch_bounds__(kLargestViewBlock) view_kernel(ViewBatch<T> batch, Crews crews, float* workspace) {
+__global__ void __launch_bounds__(kLargestViewBlock, kHasClusters ? 2 : 1)
+    view_kernel(ViewBatch<T> batch, Crews crews, float* workspace) {
   const int64_t warp = (int64_t(blockIdx.x) * blockDim.x + threadIdx.x) / kWarp, crew = warp / crews.warps();
   workspace += crew * crews.workspace(batch);
   auto* warp_sums = reinterpret_cast<Rgb<float>*>(workspace + batch.workspace());
