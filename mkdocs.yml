@@ -15,7 +15,14 @@ plugins:
       handlers:
         python:
           paths: [., kernels]
-          options: {show_root_heading: true, show_root_full_path: false, show_source: false, show_bases: false, heading_level: 3, members_order: source}
+          options:
+            show_root_heading: true
+            show_root_full_path: false
+            show_source: false
+            show_bases: false
+            heading_level: 3
+            members_order: source
+            docstring_options: {warn_unknown_params: false, warn_missing_types: false}
 nav:
   - Home: index.md
   - tutorial.md
