@@ -11,7 +11,6 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
-from tqdm import tqdm
 
 from data_shards.atomic_files import PARTIAL_NAME
 from data_shards.conversion import BANDS_FLAG, LEVELS_FLAG, USUAL, Conversion, Trait, in_figures
@@ -31,6 +30,7 @@ from data_shards.manifest import (
 )
 from data_shards.mending import check_same_set, sound_shards
 from data_shards.processes import map_in_order, usable_cores
+from data_shards.progress import progress
 from data_shards.shard_writer import Receipt, ShardPlan, write_shard
 from data_shards.sources.copies import content_id
 from data_shards.sources.listing import Listing, load, request_from_disk
@@ -187,10 +187,6 @@ def _worker_count(options: PackOptions, tasks: int) -> int:
     return workers if workers > 1 else 0
 
 
-def _progress(action: str, total: int) -> tqdm:
-    return tqdm(desc=action, total=total, unit=" images", leave=False, delay=0.5, disable=None)
-
-
 def _survey(listing: Listing, options: PackOptions) -> tuple[np.ndarray, np.ndarray, Span | None, dict[int, str]]:
     """Each image's content id and length in bytes, the deep ones' values, and why those of length 0 are unusable."""
     count = len(listing.names)
@@ -218,12 +214,12 @@ def _survey(listing: Listing, options: PackOptions) -> tuple[np.ndarray, np.ndar
     chunks, spans = [], []
     problems: dict[int, str] = {}
     results = map_in_order(survey_chunk, starts, _worker_count(options, len(starts)))
-    with closing(results), _progress("Reading", count) as progress:
+    with closing(results), progress("reading images", count) as advance:
         for found, measured, unread in results:
             chunks.append(found)
             spans.append(measured)
             problems |= unread
-            progress.update(len(found))
+            advance(len(found))
     content_ids, lengths = np.concatenate(chunks).T
     return content_ids, lengths, Span.of_set(np.concatenate(spans)) if any(map(len, spans)) else None, problems
 
@@ -251,10 +247,10 @@ def _write_shards(
 
     receipts = []
     results = map_in_order(write, range(len(plans)), _worker_count(options, len(plans) - len(kept)))
-    with closing(results), _progress("Packing", sum(len(plan.rows) for plan in plans)) as progress:
+    with closing(results), progress("packing images", sum(len(plan.rows) for plan in plans)) as advance:
         for receipt in results:
             receipts.append(receipt)
-            progress.update(receipt.shard.count + len(receipt.broken))
+            advance(receipt.shard.count + len(receipt.broken))
     return receipts
 
 

@@ -11,9 +11,8 @@ from email.utils import parsedate
 from pathlib import Path
 from urllib.parse import urlsplit
 
-from tqdm import tqdm
-
 from data_shards.errors import DataError, log
+from data_shards.progress import progress
 from data_shards.storage import checksum, locked, make_once, unwritable, written_atomically
 
 RETRY_WAITS = (0.5, 2.0, 5.0)
@@ -115,9 +114,9 @@ def _fetch_with_retries(url: str, path: Path, digest: tuple[str, str] | None) ->
 def _fetch(url: str, path: Path, digest: tuple[str, str] | None) -> str:
     with urllib.request.urlopen(url, timeout=_TIMEOUT_SECONDS) as response, written_atomically(path) as file:
         promised = response.length
-        with tqdm(desc=path.name, total=promised, unit="B", unit_scale=True, leave=False, delay=1, disable=None) as bar:
+        with progress(f"bytes of {path.name}", promised) as advance:
             while chunk := _read(response):
-                bar.update(file.write(chunk))
+                advance(file.write(chunk))
         file.flush()
         if promised is not None and file.tell() != promised:
             raise _TransferError(f"the connection closed after {file.tell():,} of {promised:,} bytes")

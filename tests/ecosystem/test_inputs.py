@@ -13,6 +13,7 @@ from torchvision.datasets import ImageFolder
 from torchvision.transforms import ToTensor
 
 from data_shards import DataError, open_images, pack
+from data_shards.holding import pack_held
 from trainer.commands.cli import main
 
 
@@ -143,3 +144,18 @@ def test_the_terminal_shows_tables_and_programs_get_json(model, files, capsys):
     ]
     after, text = model.intervene(files[0], {"round": 1}), output("intervene", files[0], "round=yes")
     assert f"{after.label} ({after.confidence:.1%})" in text and "present (100%)" in text and "straight" not in text
+
+
+def test_the_predict_command_takes_an_archive(model, task, files, tmp_path):
+    archive = shutil.make_archive(tmp_path / "set", "zip", task / "test")
+    assert main(["predict", str(model.run_dir), archive, "--out", str(tmp_path / "out.csv")]) == 0
+    written, expected = pd.read_csv(tmp_path / "out.csv"), model.frame(files)
+    assert written["path"].tolist() == [f"{archive}/{file.relative_to(task / 'test')}" for file in files]
+    pd.testing.assert_frame_equal(written.iloc[:, 1:], expected.iloc[:, 1:], atol=1e-5)
+    assert main(["predict", str(model.run_dir), archive, "--out", archive]) == 2
+
+
+def test_16_bit_arrays_share_one_scale_as_files_do():
+    ramp = np.arange(64, dtype=np.uint16).reshape(8, 8)
+    images = open_images(pack_held(np.stack([ramp * 16, ramp * 65])))
+    assert sorted(np.asarray(images.image(row)).max() for row in range(2)) == [round(1008 / 4095 * 255), 255]

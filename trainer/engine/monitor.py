@@ -12,8 +12,8 @@ from typing import Any, Self
 import psutil
 import torch
 from rich.console import Console
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
+from data_shards.progress import SECONDS_BETWEEN_LINES, Bar
 from trainer.config import Config
 from trainer.engine.board import log_concepts, log_settings
 from trainer.engine.event_file import WholeSummaryWriter
@@ -23,7 +23,6 @@ from trainer.recipes.checking import flatten
 
 _log = logging.getLogger(__name__)
 _WARM_UP_STEPS = 10
-_SECONDS_BETWEEN_LINES = 15
 
 
 class Throughput:
@@ -90,36 +89,31 @@ class Monitor:
         self._painter = ThreadPoolExecutor(1, thread_name_prefix="pictures")
         self._drawing: Future[None] | None = None
         self._console = Console(highlight=False)
-        columns = BarColumn(), MofNCompleteColumn(), TextColumn("{task.description}"), TimeRemainingColumn()
-        self._bar = Progress(
-            *columns, console=self._console, disable=not self._console.is_terminal, transient=True, refresh_per_second=2
-        )
-        self._task = self._bar.add_task("", total=config.steps, completed=start)
+        self._bar = Bar(self._console, "training", config.steps, start)
         self._steps = config.steps
         self._next_line = 0.0
 
     def __enter__(self) -> Self:
-        self._bar.start()
+        self._bar.__enter__()
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
-        if self._console.is_terminal:
-            self._bar.stop()
+        self._bar.__exit__()
         self._finish_drawing()
         self.writer.close()
         self._trackers.finish("FINISHED" if kind is None else "KILLED" if kind is KeyboardInterrupt else "FAILED")
 
     def advance(self) -> None:
-        self._bar.advance(self._task)
+        self._bar.advance()
 
     def log_training(self, step: int, values: Mapping[str, float], speed: Mapping[str, float]) -> None:
         self._write(step, {**values, "speed": speed})
         images, steps = speed["images_per_second"], 1 / speed["seconds_per_step"]
         rate = f"{images:,.0f} images/s" if images else f"{steps:,.0f} steps/s"
         status = f"loss {values['loss/total']:.3f}  {rate}"
-        self._bar.update(self._task, description=status)
+        self._bar.advance(0, status)
         if not self._console.is_terminal and time.monotonic() > self._next_line:
-            self._next_line = time.monotonic() + _SECONDS_BETWEEN_LINES
+            self._next_line = time.monotonic() + SECONDS_BETWEEN_LINES
             left = timedelta(seconds=round((self._steps - step) * speed["seconds_per_step"]))
             print(f"step {step}/{self._steps}  {status}  {left} left", flush=True)
 
