@@ -1,4 +1,4 @@
-"""`adapt` on real photos, beside a linear probe on the same features. Run it again to resume.
+"""`adapt` on Waterbirds, and the parts of its head. `benchmarks.suite` has the other tasks. Run it again to resume.
 
 python -m benchmarks.adapt STUDY --data-root DATA [--seeds 3] [--set KEY=VALUE ...]
 
@@ -20,15 +20,14 @@ from sklearn.linear_model import LogisticRegression
 
 import trainer
 from benchmarks.timing import write_csv
-from data_shards import ImageSet, open_images
-from trainer.adaptation.class_names import TEMPLATES, spoken
+from data_shards import ImageSet
 from trainer.config import Config
 from trainer.data.splits import open_splits
+from trainer.engine.starting_point import absent_source, with_inherited_settings
 from trainer.features.table import FeaturePass, FeatureTable
 from trainer.pipeline import train
 from trainer.plumbing.files import json_digest
 from trainer.recipes.loading import load_config
-from trainer.words.reader import Reader
 
 PROBE_C = 30
 Settings = dict[str, Any]
@@ -46,12 +45,6 @@ PAIRS = {
     "photo to cartoon": pair("pacs/photo", "pacs/cartoon"),
 }
 NO_NAMES = {"adapt.class_names": "never"}
-PHOTOS = PAIRS | {"photo to sketch, 3 shots": pair("pacs/photo", "pacs/sketch", shots=3)}
-CONDITIONS: dict[str, Settings] = {
-    "skewed ten to one": {"data.skew": 10},
-    "two thirds absent": {"data.absent_classes": "drawn"},
-    "50 target images": {"data.development": "all but 50"},
-}
 ABLATIONS: dict[str, Settings] = {
     "all parts": {},
     "with NT-Xent": {"adapt.lambda_contrast": 0.1},
@@ -60,11 +53,7 @@ ABLATIONS: dict[str, Settings] = {
     "no leak or swap loss": {"adapt.lambda_leak": 0, "adapt.lambda_swap": 0},
 }
 STUDIES: dict[str, dict[str, Settings]] = {
-    "names": PHOTOS,
-    "photos": {task: settings | NO_NAMES for task, settings in PHOTOS.items()},
     "waterbirds": {name: {"config": f"adapt/{name}"} for name in ("waterbirds_200", "waterbirds_2")},
-    "safety": {f"{task}, {name}": PAIRS[task] | more | NO_NAMES for name, more in CONDITIONS.items() for task in PAIRS}
-    | {f"{name} to itself": pair(name, name) | NO_NAMES for name in ("office31/amazon", "pacs/sketch")},
     "ablation": {
         f"{task}, {name}": PAIRS[task] | more | NO_NAMES | {"data.development": 400}  # scored on unseen images
         for name, more in ABLATIONS.items()
@@ -74,31 +63,24 @@ STUDIES: dict[str, dict[str, Settings]] = {
 
 
 def with_draws(settings: Settings, root: Path, seed: int) -> Settings:
-    settings = settings | {"seed": seed, "data.split_seed": seed, "data.root": root}
-    if settings.get("data.absent_classes") == "drawn":
-        names = open_images(settings["data.target"], root=root).class_names
-        absent = np.random.RandomState(seed).permutation(names)[: round(len(names) * 2 / 3)]
-        settings["data.absent_classes"] = json.dumps(sorted(absent.tolist()))
-    if settings.get("data.development") == "all but 50":  # the others are then scored, as new images
-        settings["data.development"] = len(open_images(settings["data.target"], root=root)) - 50
-    return settings
+    return settings | {"seed": seed, "data.split_seed": seed, "data.root": root}
 
 
 def trained(settings: Settings, runs: Path) -> Config:
     """The settings of a finished run, which studies share. It is evaluated only at its end."""
     config = load_config([f"--{key}={value}" for key, value in (settings | {"eval_every": 10**6}).items()])
     config.run_dir = str(folder := runs / json_digest(config.as_written())[:16])
-    if not (folder / "metrics.json").exists():
+    # A finished run is reused only if its data is still the same. `train` refuses it otherwise.
+    metrics = json.loads(file.read_text()) if (file := folder / "metrics.json").exists() else None
+    if metrics is None or metrics["data"]["fingerprints"] != _fingerprints(config):
         with torch.enable_grad(), contextlib.redirect_stdout(io.StringIO()):
             train(config)
     return config
 
 
-def text_model_alone(config: Config, images: ImageSet) -> np.ndarray:
-    """The class whose name the text model finds nearest, with the prompts of `adapt`."""
-    reader = Reader(config.text_model)
-    prompts = F.normalize(reader.texts(list(map(spoken, images.class_names)), TEMPLATES).mean(1), dim=1)
-    return (reader.images(images) @ prompts.T).argmax(1).numpy()
+def _fingerprints(config: Config) -> dict[str, str]:
+    model = absent_source(with_inherited_settings(config))
+    return open_splits(config.data, needs_concept_labels=False, model=model).protocol["fingerprints"]
 
 
 @torch.no_grad()
@@ -111,7 +93,7 @@ def measure(settings: Settings, runs: Path, development: bool) -> dict[str, Any]
     table = FeatureTable(model.first_backbone(), predictor.view, splits.sets().values(), FeaturePass(predictor.device))
 
     def unit(images: ImageSet) -> np.ndarray:
-        return F.normalize(table.of(images), dim=1).cpu().numpy()
+        return F.normalize(table.of(images)[:, : model.first_backbone().part_widths[0]], dim=1).cpu().numpy()
 
     labelled = [images for images in (splits.source, splits.labelled) if images is not None]
     probe = LogisticRegression(C=PROBE_C, max_iter=500)
@@ -127,13 +109,11 @@ def measure(settings: Settings, runs: Path, development: bool) -> dict[str, Any]
     row = {"accuracy": 100 * right[scored].mean(), "probe": 100 * rival[scored].mean()}
     row["follows_concepts"] = 100 * float((swapped.logits.argmax(1) == answers[donors]).float().mean())
     row["concepts"] = len(model.concept_names)
-    if metrics["adaptation"]["class_names"]["used"]:
-        row["text_model_alone"] = 100 * (text_model_alone(config, test) == test.labels)[scored].mean()
     if not development:
         row["outside_development"] = 100 * right[~tuned_on].mean()
         if "concept_accuracy" in (scores := metrics.get("target", {})):
             row["concept_accuracy"] = 100 * scores["concept_accuracy"]
-    return {key: float(value) for key, value in row.items()} | {"strategy": metrics["adaptation"]["strategy"]}
+    return {key: float(value) for key, value in row.items()}
 
 
 def main() -> None:
@@ -154,8 +134,8 @@ def main() -> None:
         drawn = (with_draws(settings | changes, arguments.data_root, seed) for seed in range(arguments.seeds))
         seeds = [measure(own, arguments.runs, arguments.development) for own in drawn]
         rows += [{"task": task, "seed": seed, **row} for seed, row in enumerate(seeds)]
-        means = (f"{key} {statistics.mean(row[key] for row in seeds):.1f}" for key in seeds[0] if key != "strategy")
-        print(f"{task}: {', '.join(means)}; {', '.join(row['strategy'] for row in seeds)}", flush=True)
+        means = (f"{key} {statistics.mean(row[key] for row in seeds):.1f}" for key in seeds[0])
+        print(f"{task}: {', '.join(means)}", flush=True)
         if not arguments.development:
             write_csv(arguments.out / f"adapt_{arguments.study}.csv", rows)
 

@@ -1,4 +1,4 @@
-# Photos, on a frozen foundation backbone. `conceptshift adapt SOURCE TARGET` is this recipe; it names no data.
+# A concept model on a frozen foundation backbone. `conceptshift adapt SOURCE TARGET` is this recipe; it names no data.
 method: adapt
 steps: 400
 batch_size: 128

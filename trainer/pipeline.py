@@ -36,6 +36,7 @@ from trainer.engine.starting_point import (
     with_inherited_settings,
 )
 from trainer.engine.stepper import Stepper
+from trainer.engine.teaching import Stopped, Teaching
 from trainer.engine.updates import UpdatesStepper, has_own_updates
 from trainer.errors import InputError
 from trainer.finishing.results import write_results
@@ -118,10 +119,11 @@ def prepare_stepper(
         feed.expect_features(method.model.first_backbone())
     method_facts |= feed.use_words(method.soft_concepts)
     method_facts |= method.setup(feed.images, feed.eval_view, config.seed)
+    if method.uses_stored_features and resumed:  # the backbone may have come from `init`, and the labels are there
+        _restore_weights(config, method, resumed, strict=False)
     method.read_words(feed.images, feed.reader)
     if method.uses_stored_features:
-        if resumed:  # the backbone may have come from `init`
-            _restore_weights(config, method, resumed, strict=False)
+        method.teach = Teaching(config, launch, accelerator, feed)
         method_facts |= _read_features(method, feed)
     if resumed:
         _restore_weights(config, method, resumed, strict=True)
@@ -131,6 +133,8 @@ def prepare_stepper(
         for backbone in (module for module in method.modules() if isinstance(module, Timm)):
             speed_up_small_maps(backbone)
     captures = speed_ups.captures(config, launch, method, resumed.step if resumed else 0)
+    if method.uses_stored_features:  # a head needs no micro-batches, which would change losses that compare rows
+        config = config.model_copy(update={"accumulate": 1})
     stepper = _stepper_class(launch, method, captures)(accelerator, method.train(), config, launch.precision)
     if compiles:
         stepper.compile_backbones()
@@ -174,7 +178,16 @@ def _train(
     check_lock = lock.check_still_held if lock else lambda: None
     checkpoints = Checkpoints(Path(config.run_dir, "checkpoints"), config.keep_checkpoints, check_lock)
     resumed = _checkpoint_to_resume(config, launch, checkpoints, splits)
-    stepper, method_facts = prepare_stepper(config, launch, accelerator, method, feed, resumed)
+    if config.accumulate > 1 and method.compares_rows and not resumed:
+        raise InputError(
+            f"accumulate: {config.method} compares the images of a batch with each other, so micro-batches would "
+            "change what it learns. Leave it out; more ranks or network.activation_checkpointing save memory too."
+        )
+    try:
+        stepper, method_facts = prepare_stepper(config, launch, accelerator, method, feed, resumed)
+    except Stopped as stop:
+        _log.info("Stopped with a checkpoint of the teacher. Run the same command again to go on.")
+        return Outcome(stop.exit_status, None, stopped=True)
     watchdog.stalled_seconds = stepper.stalled_seconds
 
     selection = Selection(config, stepper, splits, feed)
@@ -195,6 +208,8 @@ def _train(
     notes["model"] = describe_model(config, method, splits, step=0, steps=config.steps).model_dump(mode="json")
     if config.init:
         method_facts["init"] = notes.setdefault("init", method_facts.get("init"))
+    if "adaptation" in method_facts:  # a resumed run has not labelled again
+        method_facts["adaptation"] = notes.setdefault("adaptation", method_facts["adaptation"])
     loop = Loop(config, stepper, feed, selection, checkpoints, notes, resumed.step if resumed else 0)
     del resumed  # frees a copy of the weights and the optimiser's state
 

@@ -1,37 +1,34 @@
-"""Time and memory of `adapt` on made-up features, with 345 classes and 60,000 or 600,000 target images.
+"""Time and memory of labelling a large target, on one rank and on two, with a text model as a teacher.
 
-python -m benchmarks.scale.adapt_scale [--out DIR]
+python -m benchmarks.scale.adapt_scale [--sizes 60000 600000] [--out DIR]
 
-Each size is a process of its own, which reads the store, labels the target and trains the head. No image exists.
+The features are made up as they are asked for, as a large feature store reads them. No image exists.
 """
 
 import argparse
-import multiprocessing
 import os
 import resource
 import tempfile
 import time
-from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-import transformers
+import torch.distributed as dist
+import torch.multiprocessing
+from torch import Tensor
 
 from benchmarks import RESULTS
 from benchmarks.timing import hardware, write_csv
 from data_shards import ImageSet
-from trainer.config import Config
-from trainer.data.splits import Splits
-from trainer.distributed.launch import Launch
-from trainer.engine.feed import Feed
-from trainer.features.store import FeatureStore, image_keys
-from trainer.methods.building import resolve_auto
-from trainer.pipeline import build_method, prepare_stepper
-from trainer.recipes.loading import load_config
+from trainer.adaptation.labelled import read_labelled
+from trainer.adaptation.labelling import Hints
+from trainer.adaptation.space import Space
+from trainer.adaptation.target_labels import TargetLabels, label_target
 
-CLASSES, WIDTH, SOURCE, CHUNK = 345, 384, 120_000, 8192
+CLASSES, WIDTH, TEXT_WIDTH, SOURCE = 345, 384, 768, 120_000
+_NOISES = 4099
 
 
 class _NoPixels:
@@ -51,58 +48,67 @@ def made_up(first: int, count: int, classes: int = CLASSES) -> ImageSet:
     return ImageSet(packs, np.arange(count), np.arange(count) % classes, np.empty((count, 0), np.int8), names, (), ())
 
 
-def settings(folder: Path, source: ImageSet, strategy: str = "auto") -> Config:
-    flags = ["--config=adapt", "--data.source=none", f"--backbone={folder / 'backbone'}", "--precision=fp32"]
-    return resolve_auto(load_config([*flags, f"--adapt.strategy={strategy}"]), source)
-
-
-def fill_store(folder: Path, count: int) -> None:
+class World:
     """Each class has a centre, which the target moves by a shift that all share and by one of its own."""
-    config = transformers.Dinov2Config(hidden_size=WIDTH, num_hidden_layers=1, num_attention_heads=6)
-    transformers.Dinov2Model(config).save_pretrained(folder / "backbone")
-    source, target = made_up(0, SOURCE), made_up(SOURCE, count)
-    run = settings(folder, source)
-    store = FeatureStore(build_method(run, Splits(source)).model.first_backbone(), run.views.eval.at(224))
-    centres = torch.randn(CLASSES, WIDTH)
-    for images, means in ((source, centres), (target, 0.6 * centres + torch.randn(WIDTH) + torch.randn_like(centres))):
-        for rows in np.array_split(np.arange(len(images)), len(images) // CHUNK):
-            store.add(
-                image_keys(images)[rows], means[images.labels[rows]] + 2.5 * torch.randn(len(rows), WIDTH), "fp32"
-            )
+
+    def __init__(self, source: int, target: int, classes: int = CLASSES, widths: tuple[int, int] = (WIDTH, TEXT_WIDTH)):
+        self.source, self.target = made_up(0, source, classes), made_up(source, target, classes)
+        self.spread = widths[0] ** 0.5 / 11
+        torch.manual_seed(0)
+        centres, self.prompts = (torch.randn(classes, width) for width in widths)
+        self.centres = centres, 0.6 * centres + torch.randn(widths[0]) + torch.randn_like(centres)
+        self.noises = [torch.randn(2, _NOISES, width) for width in widths]
+
+    def _around(self, centres: Tensor, noises: Tensor, images: ImageSet, spread: float) -> Tensor:
+        first, second = np.divmod(images.content_ids % np.uint64(_NOISES**2), _NOISES)
+        return (noises[0, first.astype(int)] + noises[1, second.astype(int)]) * spread + centres[
+            images.pack_rows % len(centres)
+        ]
+
+    def features(self, images: ImageSet) -> Tensor:
+        return self._around(self.centres[images.packs == self.target.packs], self.noises[0], images, self.spread)
+
+    def names(self, images: ImageSet) -> Hints:
+        features = self._around(self.prompts, self.noises[1], images, 2.5 * self.spread)
+        return Hints((features @ self.prompts.T * (10 / features.shape[1])).softmax(1), features, 2.5)
+
+    def labelled(self) -> TargetLabels:
+        labelled = read_labelled({"source": self.source}, self.features, [self.centres[0].shape[1]])
+        space = Space(labelled.source, labelled.source_kinds, labelled.widths)
+        found = label_target(labelled, space, self.target.without_labels(), self.features, [self.names])
+        return found._replace(kinds=torch.from_numpy(labelled.kinds.classes)[found.kinds])
 
 
-def measure(folder: Path, count: int, strategy: str) -> dict[str, Any]:
-    began, target = time.perf_counter(), made_up(SOURCE, count)
-    splits = Splits(made_up(0, SOURCE), target.without_labels())
-    config = settings(folder, splits.source, strategy)
-    launch, method = Launch.read(config), build_method(config, splits)
-    feed = Feed(config, splits, method.streams(), launch)
-    stepper, facts = prepare_stepper(config, launch, launch.start(config), method, feed, None)
-    for index, batches in zip(range(config.steps), feed.batches(0), strict=False):
-        stepper.step(batches, feed.step(index, method))
-    row = {"target_images": count, "seconds": time.perf_counter() - began}
-    row["peak_gb"] = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9
-    assert feed.features is not None
-    with torch.no_grad():
-        answers = method.model.eval()(feed.features.of(target.subset(np.arange(10_000)))).logits.argmax(1)
-    right = float((answers.numpy() == target.labels[:10_000]).mean())
-    return row | {"strategy": facts["adaptation"]["strategy"], "accuracy": right, "hardware": hardware()}
+def _peak_bytes() -> int:
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+
+
+def _rank(own: int, ranks: int, count: int, folder: str) -> None:
+    torch.set_num_threads(max(1, len(os.sched_getaffinity(0)) // ranks))
+    dist.init_process_group("gloo", f"file://{folder}/meeting", rank=own, world_size=ranks)
+    imports, began, world = _peak_bytes(), time.perf_counter(), World(SOURCE, count)
+    kinds = world.labelled().kinds
+    row = {"seconds": time.perf_counter() - began, "peak_gb_over_imports": (_peak_bytes() - imports) / 1e9}
+    torch.save((row | {"accuracy": float((kinds.numpy() == world.target.labels).mean())}, kinds), f"{folder}/{own}")
+    dist.destroy_process_group()
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--sizes", type=int, nargs="+", default=[60_000, 600_000])
     parser.add_argument("--out", type=Path, default=RESULTS)
-    arguments = parser.parse_args()
-    with tempfile.TemporaryDirectory() as name:
-        os.environ |= {"CONCEPTSHIFT_DATA_CACHE": f"{name}/cache", "ACCELERATE_USE_CPU": "true"}
-        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), max_tasks_per_child=1) as pool:
-            pool.submit(fill_store, Path(name), max(arguments.sizes)).result()
-            rows = []
-            for strategy in ("auto", "all_classes"):  # the second builds a neighbour graph, and costs most
-                own = [pool.submit(measure, Path(name), count, strategy).result() for count in arguments.sizes]
-                rows += [row | {"times_the_first": row["seconds"] / own[0]["seconds"]} for row in own]
-    write_csv(file := arguments.out / "adapt_scale.csv", rows)
+    arguments, rows = parser.parse_args(), []
+    for count in arguments.sizes:
+        alone = None
+        for ranks in (1, 2):
+            with tempfile.TemporaryDirectory() as folder:
+                torch.multiprocessing.spawn(_rank, (ranks, count, folder), ranks)
+                results = [torch.load(f"{folder}/{own}") for own in range(ranks)]
+            row, kinds = max(results, key=lambda result: result[0]["peak_gb_over_imports"])
+            alone = kinds if alone is None else alone
+            same = float((kinds == alone).double().mean())
+            rows.append({"target_images": count, "ranks": ranks, **row, "as_one_rank": same, "hardware": hardware()})
+            write_csv(file := arguments.out / "adapt_scale.csv", rows)
     print(file.read_text())
 
 

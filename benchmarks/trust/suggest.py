@@ -27,7 +27,7 @@ from benchmarks import RESULTS
 from benchmarks.adapt import PAIRS, PROBE_C, Settings
 from benchmarks.timing import write_csv
 from data_shards import ImageSet, open_images
-from trainer.adaptation.labelling import class_sums
+from trainer.adaptation.statistics import class_sums
 from trainer.explain.doubting import doubtful_labels
 from trainer.explain.label_sheet import write_sheet, write_table
 from trainer.explain.looking import look_at

@@ -58,7 +58,6 @@ def cases(root: Path, runs: Path) -> dict[tuple[str, str], Settings]:
     found = {("adapt, no class names", task): settings | NO_NAMES for task, settings in photos.items()}
     for task in (*PAIRS, "Waterbirds-2 without concepts"):
         found["adapt, defaults", task] = photos[task]
-        found["adapt, held to the probe", task] = photos[task] | NO_NAMES | {"adapt.strategy": "probe"}
     for task in (*PAIRS, "cartoon to photo", "Waterbirds-2 without concepts"):
         found["adapt, ResNet-18 at 112 px", task] = photos[task] | NO_NAMES | WEAK
     for task in PAIRS:

@@ -13,7 +13,7 @@ from sklearn.linear_model import LogisticRegression
 
 import trainer
 from data_shards import open_images
-from tests.support import assert_same_state, checkpoints_of, metrics_of, run
+from tests.support import assert_same_state, checkpoints_of, metrics_of, run, state_of
 from trainer.commands.cli import main
 from trainer.errors import InputError
 from trainer.features.table import FeaturePass, FeatureTable
@@ -67,11 +67,13 @@ def test_it_is_an_ordinary_run(adapted, task, tmp_path):
     np.testing.assert_allclose(exported, trainer.load(adapted, "cpu").model(images).logits.softmax(1), atol=1e-3)
 
 
-def test_resuming_is_exact(adapt, adapted, task, tmp_path):
+def test_resuming_is_exact_and_does_not_label_again(adapt, adapted, task, tmp_path, monkeypatch):
+    monkeypatch.setattr("trainer.methods.adapt.label_target", None)
     copy = shutil.copytree(adapted, tmp_path / "copy")
     shutil.rmtree(checkpoints_of(copy)[-1])
     assert adapt(copy, f"--data.concepts={task / 'concepts.csv'}")["resumed_from_step"] == 100
     assert_same_state(copy, adapted)
+    assert metrics_of(copy)["adaptation"] == metrics_of(adapted)["adaptation"]
 
 
 def test_the_targets_folder_names_change_nothing(adapt, adapted, task, tmp_path):
@@ -82,23 +84,52 @@ def test_the_targets_folder_names_change_nothing(adapt, adapted, task, tmp_path)
     assert_same_state(tmp_path / "run", adapted)
 
 
-@pytest.mark.parametrize("more", [[], ["--data.shots=2"], ["--adapt.strategy=all_classes"]])
+@pytest.mark.parametrize("more", [[], ["--data.shots=2"], ["--adapt.shares=[zero=1, one=1, two=1, three=1]"]])
 def test_it_learns_without_concept_labels(adapt, tmp_path, more):
     assert adapt(tmp_path, *more)["target"]["accuracy"] > WELL_OVER_CHANCE
 
 
-def test_under_the_probe_the_head_answers_new_images_more_as_a_probe_does(adapt, task, tmp_path):
-    agreement, sets = {}, [open_images(task / name) for name in ("source", "test")]
+def test_with_few_images_the_head_answers_new_ones_more_as_the_labellers_probe_does(adapt, task, tmp_path):
+    agreement, new = {}, open_images(task / "test")
     for weight in (0, 3):
-        adapt(tmp_path / str(weight), "--adapt.strategy=probe", f"--adapt.lambda_probe={weight}")
-        predictor = trainer.load(tmp_path / str(weight), "cpu")
-        table = FeatureTable(predictor.model.first_backbone(), predictor.view, sets, FeaturePass(predictor.device))
-        source, new = (F.normalize(table.of(images), dim=1) for images in sets)
-        probe = LogisticRegression(C=10 / float(source.var(0).sum()), max_iter=1000).fit(source, sets[0].labels)
-        logits = predictor.model(table.of(sets[1])).logits.detach() * predictor.description.temperature  # as trained
-        answers = logits.softmax(1).numpy()
-        agreement[weight] = np.minimum(answers, probe.predict_proba(new)).sum(1).mean()
-    assert agreement[3] > agreement[0] + 0.05
+        adapt(folder := tmp_path / str(weight), f"--adapt.lambda_probe={weight}")
+        predictor, state = trainer.load(folder, "cpu"), state_of(folder)
+        backbone = predictor.model.first_backbone()
+        rows = FeatureTable(backbone, predictor.view, [new], FeaturePass(predictor.device)).of(new)
+        probe = (backbone(rows) @ state["probe_weight"] + state["probe_bias"]).softmax(1)[
+            :, state["kind_classes"].argsort()
+        ]
+        assert (probe.argmax(1).numpy() == new.labels).mean() > WELL_OVER_CHANCE
+        logits = predictor.model(rows).logits * predictor.description.temperature  # as trained
+        agreement[weight] = float(torch.minimum(logits.softmax(1), probe).sum(1).mean())
+    assert agreement[3] > agreement[0] + 0.03
+
+
+def test_micro_batches_change_nothing_or_are_refused(adapt, adapted, task, tmp_path):
+    adapt(tmp_path / "adapt", f"--data.concepts={task / 'concepts.csv'}", "--accumulate=4")
+    assert_same_state(tmp_path / "adapt", adapted)
+    for method in ("rce", "unified"):
+        with pytest.raises(InputError, match=f"accumulate: {method} compares the images"):
+            run(task, tmp_path / method, {"method": method, "accumulate": 2})
+
+
+@pytest.mark.parametrize(
+    ("shares", "said"),
+    [("[zer=1]", "no class 'zer'. Did you mean"), ("[one=0]", "every share"), ("[one=-1]", "not a class and a number")],
+)
+def test_shares_that_cannot_be_are_refused(task, tmp_path, shares, said):
+    with pytest.raises(InputError, match=said):
+        run(task, tmp_path, {"method": "adapt", "adapt.shares": shares})
+
+
+def test_the_run_and_its_report_say_what_happened(adapted, tmp_path):
+    said = metrics_of(adapted)["adaptation"]
+    assert WELL_OVER_CHANCE < said["source_accuracy"] <= 1 and said["teachers"] == ["probe"]
+    assert "redder" in said["domains"]["said"] and "concept table" not in said["advice"]
+    assert sum(said["domains"]["target"]["shares"].values()) == pytest.approx(1, abs=1e-3)
+    assert main(["report", str(adapted), f"--out={tmp_path / 'report.html'}"]) == 0
+    page = (tmp_path / "report.html").read_text()
+    assert "redder" in page and f"<b>{said['source_accuracy']:.0%}</b> of each class" in page
 
 
 def test_a_missing_argument_is_explained(capsys):
@@ -148,8 +179,9 @@ def test_real_photos_with_the_defaults(real_data, tmp_path):
     predictor, sets = trainer.load(tmp_path / "run", "cpu"), [open_images(source), open_images(target)]
     model = predictor.model
     table = FeatureTable(model.first_backbone(), predictor.view, sets, FeaturePass(predictor.device))
-    labelled, new = ((F.normalize(table.of(images), dim=1), images.labels) for images in sets)
+    labelled, new = ((F.normalize(table.of(images)[:, :384], dim=1), images.labels) for images in sets)
     metrics = json.loads((tmp_path / "run/metrics.json").read_text())
+    assert metrics["adaptation"]["teachers"] == ["probe", "names"]
     assert metrics["kernels"] == "native" and table.computed == 0
     assert metrics["target"]["accuracy"] >= LogisticRegression(C=30).fit(*labelled).score(*new)
     code = model.encode(table.of(sets[1]))

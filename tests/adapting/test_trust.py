@@ -18,7 +18,6 @@ import trainer
 from data_shards import Stream, View, open_images, train_batches
 from data_shards.order import BalancedOrder
 from tests.support import NO_NAMES, assert_same_state, checkpoints_of, metrics_of, run, spec
-from trainer.adaptation.labelling import evened
 from trainer.commands.cli import main
 from trainer.evaluation.metrics import concept_auc
 from trainer.evaluation.pruning import pruned
@@ -137,18 +136,8 @@ def test_calibration_and_auc_match_peers(seed, accuracy):
 def test_an_unknown_class_in_the_target_stays_unfamiliar():
     (source, labels), (target, truth) = clusters(300, classes=5), clusters(600, seed=1, shift=0.3)
     answers = torch.where(truth < 5, truth, torch.arange(600) // 6 % 5)
-    scores = Familiarity.of(source, labels, target, answers, 5).unfamiliar(target)
+    scores = Familiarity.of(source, labels, target, answers, 5, np.arange(9)).unfamiliar(target)
     assert roc_auc_score(truth == 5, scores) > 0.98
-
-
-def test_strangers_push_no_image_out_of_its_class():
-    logits = F.one_hot(torch.arange(100) % 4) * torch.linspace(1, 8, 100)[:, None]
-    logits = torch.cat([logits, torch.tensor([[9.0, 0, 0, 0]]).expand(25, 4)])
-    kept = [
-        evened(logits, 1.0, given)[:100].argmax(1) == torch.arange(100) % 4
-        for given in (None, (torch.arange(125) < 100).float())
-    ]
-    assert kept[1].all() and not kept[0].all()
 
 
 def test_predict_marks_another_kind_of_image(task, adapted, tmp_path):

@@ -1,6 +1,7 @@
 """A second teacher for the target: a text model that reads the class names, once it has proved itself on the source."""
 
 import logging
+import math
 import re
 from collections import Counter
 from collections.abc import Sequence
@@ -12,14 +13,18 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from data_shards import ImageSet
-from trainer.adaptation.kinds import find_kinds
-from trainer.adaptation.labelling import Hints
+from trainer.adaptation.kinds import blocks_of, find_kinds, some_of_each
+from trainer.adaptation.labelling import Hints, Teacher
 from trainer.errors import InputError
 
 _log = logging.getLogger(__name__)
 TEMPLATES = ("a photo of a {}", "a picture of a {}")
 _TRIAL_IMAGES, _LEAST_PROOF, _LEAST_SHARE_OF_WORDS = 256, 0.7, 0.8
+_FIRST_TRIAL_IMAGES, _STANDARD_ERRORS = 32, 2.5
+"""Names that fall short on so few images by so many standard errors are not tried on the others."""
 _MOST_KINDS_A_CLASS = 4
+_WEIGHT = 2.5
+"""Of its logits beside the probe's."""
 _BELIEF = 2.0
 """How many images' worth of belief a name starts with, that it means its own class."""
 
@@ -50,7 +55,7 @@ class Names(NamedTuple):
     """For metrics.json: whether they are `used`, and why as a sentence, `said`."""
     meanings: Tensor | None = None
     """[names, classes]: how often a source image that it gives a name to is of each class. None if it has not seen."""
-    target: Hints | None = None
+    teacher: Teacher | None = None
     """If they are used."""
 
 
@@ -88,31 +93,48 @@ def _read(names: Sequence[str], source: ImageSet | Tensor | None, target: ImageS
     if policy == "auto" and isinstance(source, ImageSet) and _has_finer_kinds(source):
         return unused("the concept labels split the classes into finer kinds, which are safer to go by")
     if problem := words.problem():
-        if policy == "always":
-            raise InputError(problem)
-        _log.warning("%s", problem)
-        return unused("the text model could not be loaded")
-    began = words.seconds
+        raise InputError(f"{problem} --adapt.class_names never does without it.")
+    began, needed = words.seconds, _LEAST_PROOF + (1 - _LEAST_PROOF) / len(names)
     prompts = F.normalize(words.texts(list(map(spoken, names)), TEMPLATES).mean(1), dim=1) * words.scale
     if isinstance(source, ImageSet):
-        trial = source.subset(_first_of_each(source.labels, int(np.clip(_TRIAL_IMAGES // len(names), 4, 32))))
-        answers = (words.images(trial) @ prompts.T).argmax(1)
-        meanings = torch.zeros(len(names), len(names))
-        meanings.index_put_((answers, torch.tensor(trial.labels)), torch.ones(()), accumulate=True)
+        meanings = _trial(source, words, prompts, needed if policy == "auto" else 0)
     else:
         meanings = torch.zeros(len(names), len(names)) if source is None else source
-    accuracy = float(meanings.trace() / meanings.sum().clamp(min=1))
+    accuracy = _accuracy(meanings)
     proof = f"{words.name} names {accuracy:.0%} of {int(meanings.sum()):,} labelled images rightly"
-    needed = _LEAST_PROOF + (1 - _LEAST_PROOF) / len(names)
     if policy == "auto" and accuracy < needed:
         facts: dict[str, Any] = {"source_accuracy": accuracy, "seconds": words.seconds - began}
         return unused(f"{proof}, and {needed:.0%} are needed. {_cost(words.seconds - began)}", meanings, **facts)
     # A name that it takes for another class's speaks for that class.
     meant = F.normalize(meanings + _BELIEF * torch.eye(len(names)), p=1, dim=1)
-    features = words.images(target)
+
+    def ask(images: ImageSet) -> Hints:
+        features = words.images(images)
+        return Hints((features @ prompts.T).softmax(1) @ meant, features, _WEIGHT)
+
+    for block in blocks_of(target):  # into the store now, while one decoding can serve the backbone too
+        words.images(target.subset(block))
     said = f"The class names teach too: {proof}. {_cost(words.seconds - began)}."
-    facts = {"used": True, "said": said, "source_accuracy": accuracy, "seconds": words.seconds - began}
-    return Names(facts, meanings, Hints((features @ prompts.T).softmax(1) @ meant, features))
+    return Names(
+        {"used": True, "said": said, "source_accuracy": accuracy, "seconds": words.seconds - began}, meanings, ask
+    )
+
+
+def _trial(source: ImageSet, words: Words, prompts: Tensor, needed: float) -> Tensor:
+    """`Names.meanings`."""
+    classes = len(prompts)
+    for count in (max(1, _FIRST_TRIAL_IMAGES // classes), int(np.clip(_TRIAL_IMAGES // classes, 4, 32))):
+        trial = source.subset(some_of_each(source.labels, source.content_ids, 0, count))
+        answers = (words.images(trial) @ prompts.T).argmax(1)
+        meanings = torch.zeros(classes, classes)
+        meanings.index_put_((answers, torch.tensor(trial.labels)), torch.ones(()), accumulate=True)
+        if _accuracy(meanings) < needed - _STANDARD_ERRORS * math.sqrt(needed * (1 - needed) / len(trial)):
+            break
+    return meanings
+
+
+def _accuracy(meanings: Tensor) -> float:
+    return float(meanings.trace() / meanings.sum().clamp(min=1))
 
 
 def _has_finer_kinds(source: ImageSet) -> bool:
@@ -123,8 +145,4 @@ def _has_finer_kinds(source: ImageSet) -> bool:
 def _cost(seconds: float) -> str:
     if not seconds:
         return "Its features were in the store"
-    return f"That took {seconds:,.0f} s, once; --adapt.class_names never saves it"
-
-
-def _first_of_each(labels: np.ndarray, count: int) -> np.ndarray:
-    return np.sort(np.concatenate([np.flatnonzero(labels == label)[:count] for label in np.unique(labels)]))
+    return f"That took {seconds:,.0f} s, and is cached. To skip it, add `--adapt.class_names never`"

@@ -49,11 +49,14 @@ def find_kinds(labels: np.ndarray, concepts: np.ndarray) -> Kinds:
     return Kinds(kinds, labels[first], shared)
 
 
-def some_of_each(kinds: np.ndarray, ids: np.ndarray, most: int = BLOCK, fewest: int = _FEWEST_OF_A_KIND) -> np.ndarray:
+def some_of_each(
+    kinds: np.ndarray, ids: np.ndarray, most: int | None = None, fewest: int = _FEWEST_OF_A_KIND
+) -> np.ndarray:
     """About `most` rows, with each kind in its share and at least `fewest` of it.
 
     They are chosen and ordered by `ids`, the images' hashes, so that the order of files and domains changes nothing.
     """
+    most = BLOCK if most is None else most
     order, sizes = np.lexsort((ids, kinds)), np.bincount(kinds)
     places = np.arange(len(kinds)) - np.repeat(sizes.cumsum() - sizes, sizes)
     rows = order[places < np.maximum(fewest, sizes * most // len(kinds))[kinds[order]]]
@@ -63,3 +66,13 @@ def some_of_each(kinds: np.ndarray, ids: np.ndarray, most: int = BLOCK, fewest: 
 def fair_sample(images: ImageSet, most: int) -> ImageSet:
     """The same images however the set is ordered, and from each of its domains in their share."""
     return images.subset(np.argsort(images.content_ids, kind="stable")[:most])
+
+
+def sample_size(classes: int) -> int:
+    """How many images of a domain a finished model is judged by."""
+    return max(2000, 20 * classes)
+
+
+def blocks_of(target: ImageSet) -> list[np.ndarray]:
+    """Equal, random parts of the target, by the images' hashes, so that the order of the files changes nothing."""
+    return np.array_split(np.argsort(target.content_ids, kind="stable"), -(-len(target) // BLOCK))

@@ -1,296 +1,273 @@
-"""Labels a target from frozen features, going only as far from a linear probe as its neighbour graph supports."""
+"""Labels one block of target rows, by the objective in docs/methods.md. Only the source's statistics come into it."""
 
 import functools
-from collections.abc import Callable
-from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from data_shards import ImageSet
 from trainer.adaptation.neighbours import NeighbourGraph
+from trainer.adaptation.statistics import balancing, class_means, class_sums, fit_probe
 
-_ON_THE_GRAPH = ("neighbours", "clusters", "all_classes")
-STRATEGIES = ("probe", "centres", "even_centres", *_ON_THE_GRAPH)
-"""From the most cautious to the boldest."""
+_TRUSTED = 0.7
+"""Of the way from chance to naming every shot."""
+_HEAVIEST_SHOT = 10
+"""In source images."""
 
 
 @dataclass(frozen=True)
-class Tuning:
-    """Chosen on the development tasks that docs/results.md lists."""
+class Constants:
+    """docs/results.md names the tasks that chose them."""
 
-    probe_c: float = 10.0
-    balanced: bool = False
-    """Every class counts alike in the probe, however few its images."""
-    neighbours: int = 10
-    own_share: float = 0.2
-    """Of an image's own probabilities, when they are mixed with its neighbours'."""
-    rounds: int = 5
-    shrinkage: float = 0.7
-    """Of the covariance within classes, towards a sphere."""
-    source_prior: float = 5.0
-    """How many target images a class's source mean is worth."""
+    probe_c: float = 20.0
+    """scikit-learn's C, for features with a total variance of 1."""
     sharpness: float = 30.0
     """Logits for a typical squared distance from a class's centre."""
-    crowding: float = 0.5
-    evenness: float = 0.9
+    shrinkage: float = 0.5
+    """Of a covariance, towards a sphere."""
+    anchor: float = 5.0
+    """How many target images a class's source mean is worth."""
+    neighbours: int = 10
+    drift: float = 0.125
+    """How far the shares may leave even ones, as a part of the most that they could, for that start to stand."""
+    cut: float = 0.08
+    """By how much holding even shares may lower the neighbours' agreement."""
     least_distance: float = 0.05
-    """Under this the target is the source's own domain, and its labelled images know best."""
-    fewest_per_class: float = 4
-    """With fewer, most of an image's neighbours are of other classes."""
-    fewest_classes: int = 10
-    """With fewer, the domains' common shift cannot be told from each class's own."""
-    fewest_images: int = 150
-    agreement_tolerance: float = 0.025
-    share_tolerance: float = 0.14
-    least_source_agreement: float = 0.75
-    """Under this even the source's neighbours are often of other classes, as among species, and the graph misleads."""
-    fine_prior: float = 20.0
-    fine_shrinkage: float = 0.4
-    fine_share_tolerance: float = 0.2
-    """These three are for such fine classes."""
-    unknown_share: float = 0.2
-    """Of the target, that may be of no class without pushing others out of theirs."""
-    hint_weight: float = 2.5
-    least_hint: float = 1e-4
+    """Under this the classes have not moved, and the source's labels know best."""
+    few_images: int = 50
+    """A target of this size has half the say, and the probe the rest."""
+    rounds: int = 3
+
+
+class Hints(NamedTuple):
+    """A teacher's view of some target images."""
+
+    probabilities: Tensor
+    features: Tensor
+    weight: float = 1.0
+    """The power to which its probabilities multiply the probe's."""
+
+
+Teacher = Callable[[ImageSet], Hints]
+"""All ranks ask it about the same images."""
+
+
+class Shots(NamedTuple):
+    """Labelled rows of the target, which are the last of each block."""
+
+    rows: Tensor
+    labels: Tensor
 
 
 class Source:
     """What labelling needs of the labelled rows, whose features are centred and have a total variance near 1."""
 
-    origin: Tensor | float = 0.0
-    """Where the features' zero lay before they were centred."""
+    def __init__(self, rows: Tensor, labels: Tensor, classes: int, constants: Constants, shots: Shots | None = None):
+        self.classes, self.constants, self.shots = classes, constants, shots
+        self.counts, weights = labels.bincount(minlength=classes), balancing(labels).to(rows)
+        self.means = class_means(rows, labels, classes)
+        residuals = rows - self.means[labels]
+        self.scatter, self.shift, self.trust = residuals.T @ residuals, torch.zeros_like(rows[0]), 1.0
+        self.weight, self.bias = fit_probe(rows, labels, classes, constants.probe_c, weights)
+        if shots is not None:
+            self._take_in(shots, rows, labels, weights)
 
-    def __init__(
-        self, features: Tensor, labels: Tensor, classes: int, tuning: Tuning, agreement: float | None = None
-    ) -> None:
-        self.classes, self.counts = classes, labels.bincount(minlength=classes)
-        self.means = class_sums(features, labels, classes) / self.counts[:, None]
-        residuals = features - self.means[labels]
-        self.scatter = residuals.T @ residuals
-        self.weight, self.bias = fit_probe(features, labels, classes, tuning.probe_c, tuning.balanced)
-        count = int(max(1, min(tuning.neighbours, len(features) / classes / 2)))
-        self.agreement = NeighbourGraph(features, count).agreement(labels) if agreement is None else agreement
+    def _take_in(self, shots: Shots, rows: Tensor, labels: Tensor, weights: Tensor) -> None:
+        """Labelled target rows show the shift, and how far the source can be trusted."""
+        is_shared = self.counts[shots.labels] > 0
+        self.shift = (shots.rows - self.means[shots.labels])[is_shared].sum(0) / (is_shared.sum() + 1)
+        moved = shots.rows - self.shift
+        self.trust = trust_in(self.logits(moved[is_shared]), shots.labels[is_shared])
+        own = balancing(shots.labels).to(rows) * max(1, min(len(rows) / len(moved), _HEAVIEST_SHOT))
+        joined = torch.cat([rows, moved]), torch.cat([labels, shots.labels])
+        self.weight, self.bias = fit_probe(
+            *joined, self.classes, self.constants.probe_c, torch.cat([weights * self.trust, own])
+        )
+        anchor = self.trust * self.constants.anchor * (self.counts > 0)
+        sums = anchor[:, None] * self.means + class_sums(moved, shots.labels, self.classes)
+        self.means = sums / (anchor + shots.labels.bincount(minlength=self.classes)).clamp(min=1e-9)[:, None]
 
-    def logits(self, features: Tensor) -> Tensor:
-        return torch.addmm(self.bias, features, self.weight)
-
-
-def class_sums(rows: Tensor, labels: Tensor, classes: int) -> Tensor:
-    # A product, since index_add_ sums in a different order each time on a GPU.
-    return F.one_hot(labels, classes).to(rows.dtype).T @ rows
-
-
-def fit_probe(
-    features: Tensor, labels: Tensor, classes: int, c: float, balanced: bool = False
-) -> tuple[Tensor, Tensor]:
-    """Logistic regression with scikit-learn's C, on the features' device. Returns the weight [D, classes] and bias."""
-    weight, bias = features.new_zeros(features.shape[1], classes), features.new_zeros(classes)
-    optimizer = torch.optim.LBFGS(
-        [weight.requires_grad_(), bias.requires_grad_()], max_iter=60, history_size=10, line_search_fn="strong_wolfe"
-    )
-    # The bias is a weight on a constant of the features' own size, which keeps the problem well conditioned.
-    constant = features.shape[1] ** -0.5 * 4
-
-    shares = len(labels) / classes / labels.bincount(minlength=classes).clamp(min=1).to(features) if balanced else None
-
-    def loss() -> Tensor:
-        optimizer.zero_grad()
-        fit = F.cross_entropy(torch.addmm(bias * constant, features, weight), labels, shares, reduction="sum")
-        total = fit + weight.square().sum() / (2 * c)
-        total.backward()
-        return total
-
-    with torch.enable_grad():
-        optimizer.step(loss)
-    return weight.detach(), bias.detach() * constant
+    def logits(self, rows: Tensor) -> Tensor:
+        return torch.addmm(self.bias, rows, self.weight)
 
 
-def whitener(scatter: Tensor, shrinkage: float) -> Tensor:
-    """The symmetric matrix that turns this scatter, once shrunk, into a sphere of about the same size."""
-    variances, axes = torch.linalg.eigh(scatter.double())
-    shrunk = (1 - shrinkage) * variances / variances.mean().clamp(min=1e-12) + shrinkage
-    return ((axes * shrunk.rsqrt()) @ axes.T).to(scatter.dtype)
-
-
-def evened(logits: Tensor, strength: float, familiar: Tensor | None = None) -> Tensor:
-    """Probabilities with more even class totals: Sinkhorn's scaling, which `strength` 1 completes.
-
-    Rows where `familiar` is 0 may be of no class, so they can fill a class up, but never make it too full.
-    """
-    odds, factors = (logits - logits.amax(1, keepdim=True)).clamp_(min=-40).exp_(), torch.ones_like(logits[0])
-    for _ in range(30):
-        per_row = (odds @ factors).reciprocal()
-        if familiar is None:
-            factors = (odds.T @ per_row) ** -strength
-            factors /= factors.max()
-        else:
-            even = familiar.sum() / len(factors)
-            least, most = ((even / (odds.T @ rows + 1e-30)) ** strength for rows in (per_row, per_row * familiar))
-            factors = torch.ones_like(factors).clamp(least, most)
-    return F.normalize(odds * factors, p=1, dim=1, eps=1e-37)
-
-
-class Hints(NamedTuple):
-    """A second teacher's view of the target."""
-
-    probabilities: Tensor
-    """They multiply the probe's."""
-    features: Tensor
-
-    def beside(self, rows: Tensor) -> Tensor:
-        """Features in which both teachers have an equal say in who is whose neighbour."""
-        return torch.cat([F.normalize(part - part.mean(0), dim=1) for part in (rows, self.features)], 1)
+def trust_in(scores: Tensor, labels: Tensor) -> float:
+    """From near 0 for a teacher that names these rows by chance, to 1 for one that gets most of the way."""
+    chance = 1 / scores.shape[1]
+    right = (float((scores.argmax(1) == labels).sum()) + 1) / (len(labels) + 1)
+    return min(1.0, max(0.1, (right - chance) / (1 - chance) / _TRUSTED)) ** 4
 
 
 class Labelling(NamedTuple):
     probabilities: Tensor
-    strategy: str
-    evidence: dict[str, Any]
-    """What the choice rests on."""
+    shift: Tensor
+    """How far the block lies from the source, at its own class shares."""
+    distance: float
+    """How far the classes have moved, squared, in units of their own spread."""
 
 
-class Labeller:
-    """Labels one block of target rows. Where `known` is not -1, it is the row's label."""
+class Block:
+    """Target rows with their teachers' hints. Where the source has shots, the hints end with theirs."""
 
-    def __init__(
-        self, source: Source, features: Tensor, known: Tensor, tuning: Tuning, hints: Hints | None = None
-    ) -> None:
-        self.source, self.features, self.tuning = source, features, tuning
-        self.hints = hints
-        self.hinted = (hints.probabilities + tuning.least_hint).log() * tuning.hint_weight if hints else 0
-        self.fixed = torch.nonzero(known >= 0)[:, 0]
-        self.truth = F.one_hot(known[self.fixed], source.classes).to(features.dtype)
-        self.classes_in_use = float(torch.special.entr(_shares(self._probe())).sum().exp())
-        self.per_class = len(features) / self.classes_in_use
+    def __init__(self, source: Source, rows: Tensor, hints: Sequence[Hints] = ()) -> None:
+        self.source, self.constants, self.hints, self.size = source, source.constants, hints, len(rows)
+        shots = source.shots or Shots(rows[:0], source.counts[:0])
+        self.rows, self.truth = torch.cat([rows, shots.rows]), F.one_hot(shots.labels, source.classes).to(rows)
+        self.taught = torch.zeros(len(self.rows), source.classes).to(rows)
+        for hint in hints:
+            trust = trust_in(hint.probabilities[self.size :], shots.labels)
+            self.taught += trust * hint.weight * (hint.probabilities + 1e-4).log()
+
+    def label(self, shares: Tensor | None = None) -> Labelling:
+        """With `shares`, the classes keep to those. Otherwise theirs are estimated."""
+        plain = self._clamped(self._prior(self.source.shift).softmax(1))
+        distance = self._distance(plain)
+        if shares is not None:
+            found = self.solve(shares)
+        elif distance < self.constants.least_distance:
+            found = plain
+        else:
+            found = torch.lerp(
+                plain, self._with_estimated_shares(), self.size / (self.size + self.constants.few_images)
+            )
+        return Labelling(found[: self.size], self._shift(found), distance)
+
+    def _with_estimated_shares(self) -> Tensor:
+        """Other shares and a shift can explain the same change of the mean, so the objective has several minima.
+
+        Even shares are a start that finds the shift. It stands if holding them cuts through no clusters, as far as they
+        stay when they are let go, and the mean does not speak against them. Otherwise the graph chooses.
+        """
+        classes, constants = self.source.classes, self.constants
+        held = self.solve(even := torch.full_like(self.taught[0], 1 / classes))
+        released, free = self._refined(held), self._refined(self.solve(None))
+        estimates = torch.stack([self._shares(released), self._likely_shares(even, firmness=1)])
+        by_chance = (classes - 1) / 2 / self.size
+        drift = max(0, float(torch.xlogy(estimates, estimates / even).sum(1).max()) - by_chance) / math.log(classes)
+        of_held, of_released, of_free = (self.graph.agreement(found.argmax(1)) for found in (held, released, free))
+        if drift < constants.drift and of_free - of_held < constants.cut:
+            return torch.lerp(released, held, (1 - drift / constants.drift) ** 2)
+        return free if of_free >= of_released else released
+
+    def solve(self, shares: Tensor | None) -> Tensor:
+        """From the answers at the shift that these shares imply, and keeping to them. None leaves them free."""
+        source, likely = self.source, shares
+        if likely is None:  # about halfway from the source's to even ones
+            likely = self._likely_shares(_shares(source.counts.sqrt()).to(self.rows), firmness=0.1)
+        shift = source.shift if source.shots and shares is None else self.rows.mean(0) - likely @ source.means
+        return self._refined(self._assigned(self._prior(shift), shares), shares)
+
+    def _likely_shares(self, expected: Tensor, firmness: float) -> Tensor:
+        """Those that explain the change of the mean, as far as a shift would not.
+
+        The change across the classes' means can only be shift. The larger that is, the less the rest says of shares.
+        """
+        source, classes = self.source, self.source.classes
+        means = source.means - expected @ source.means
+        total = (source.scatter + means.T @ (means * source.counts[:, None])) / source.counts.sum()
+        turn = _sphering(total, self.constants.shrinkage) / (total.diagonal().mean() + 1e-12).sqrt()
+        means, change = means @ turn, (self.rows.mean(0) - expected @ source.means) @ turn
+
+        def explained(doubt: Tensor | float) -> Tensor:
+            return torch.linalg.solve(means @ means.T + (doubt + 0.01) * torch.eye(classes).to(means), means @ change)
+
+        across = (change - explained(0) @ means).square().mean()
+        return _shares((expected + explained(firmness * across * classes**2)).clamp(min=0.02 / classes))
+
+    def _refined(self, found: Tensor, shares: Tensor | None = None) -> Tensor:
+        """Updates the shift, the centres, the shares and the labels in turn."""
+        mixture = _Mixture(self.rows, self.source, found.argmax(1))
+        for _ in range(self.constants.rounds):
+            members = F.normalize(found.square(), p=1, dim=1)
+            shift = self._shift(members)
+            logits = self._prior(shift) - self.constants.sharpness * mixture.distances(members, shift)
+            if shares is None:  # rare classes fade, as far as there are clusters to tell that they are rare
+                logits += self.clustering**2 * (members.mean(0) * self.source.classes + 0.1).log()
+            found = self._assigned(logits, shares)
+        return found
+
+    def _prior(self, shift: Tensor) -> Tensor:
+        return self.source.logits(self.rows - shift) + self.taught
+
+    def _shift(self, members: Tensor) -> Tensor:
+        """How far the rows lie from their classes' source means, whatever the classes' shares are."""
+        return (self.rows.sum(0) - members.sum(0) @ self.source.means) / (len(members) + self.constants.anchor)
+
+    def _assigned(self, logits: Tensor, shares: Tensor | None) -> Tensor:
+        own = logits.softmax(1) if shares is None else with_shares(logits, shares)
+        return self._clamped(self.graph.spread(self._clamped(own), max(0.1, (1 - self.clustering) ** 1.2)))
+
+    def _clamped(self, probabilities: Tensor) -> Tensor:
+        probabilities[self.size :] = self.truth
+        return probabilities
+
+    def _shares(self, probabilities: Tensor) -> Tensor:
+        return _shares(probabilities[: self.size].argmax(1).bincount(minlength=self.source.classes))
 
     @functools.cached_property
     def graph(self) -> NeighbourGraph:
-        rows = self.hints.beside(self.features) if self.hints else self.features
+        classes_in_use = float(torch.special.entr(self._shares(self._prior(self.source.shift))).sum().exp())
         # A row should be able to find all its neighbours in its own class.
-        return NeighbourGraph(rows, int(max(1, min(self.tuning.neighbours, self.per_class / 2))))
+        count = int(max(1, min(self.constants.neighbours, len(self.rows) / classes_in_use / 2)))
+        return NeighbourGraph(side_by_side([self.rows, *(hint.features for hint in self.hints)]), count)
 
-    def label(self, strategy: str = "auto") -> Labelling:
-        ways: dict[str, Callable[[], Tensor]] = {name: getattr(self, f"_{name}") for name in STRATEGIES}
-        if strategy != "auto":
-            return Labelling(ways[strategy](), strategy, {})
-        tuning, evidence = self.tuning, {"distance": self.distance(), "images_per_class": self.per_class}
-        evidence["source_agreement"] = self.source.agreement
-        if evidence["distance"] < tuning.least_distance:
-            return Labelling(self._probe(), "probe", evidence)
-        is_sparse = self.per_class < tuning.fewest_per_class
-        if is_sparse or self.source.agreement < tuning.least_source_agreement:
-            evidence["share_gap"] = _share_gap(self._probe())
-            chosen = "centres" if self.classes_in_use >= tuning.fewest_classes else "probe"
-            if not is_sparse and evidence["share_gap"] <= tuning.fine_share_tolerance:
-                chosen = "even_centres"
-            return Labelling(ways[chosen](), chosen, evidence)
+    @functools.cached_property
+    def clustering(self) -> float:
+        """How often neighbours get one answer before any has heard of the others, beyond chance: the graph's say."""
+        shifts = self.source.shift, self.rows.mean(0) - self.source.means.mean(0)
+        return max(0.05, *(self.graph.agreement(self._prior(shift).argmax(1)) for shift in shifts))
 
-        results = {name: ways[name]() for name in ("probe", *_ON_THE_GRAPH)}
-        agreement = {name: self.graph.agreement(result.argmax(1)) for name, result in results.items()}
-        share_gap = _share_gap(results["all_classes"])
-        # Forcing a class on a target that lacks it cuts through that target's clusters, so neighbours agree less.
-        enough = max(agreement.values()) - tuning.agreement_tolerance
-        supported = [name for name in _ON_THE_GRAPH if agreement[name] >= enough]
-        if share_gap > tuning.share_tolerance:  # the target resists even shares
-            supported = [name for name in supported if name != "all_classes"] or ["clusters"]
-        if len(self.features) < tuning.fewest_images:  # unchecked by shares, a few mistakes take over a class
-            supported = [name for name in supported if name == "all_classes"]
-        chosen = supported[-1] if supported else "probe"
-        # With few classes and no second teacher, only strictly even shares undo the probe's confusions.
-        if chosen == "all_classes" and (self.source.classes >= tuning.fewest_classes or self.hints):
-            results[chosen] = self._all_classes(self._familiar())
-        return Labelling(results[chosen], chosen, evidence | {"neighbour_agreement": agreement, "share_gap": share_gap})
-
-    def _logits(self, features: Tensor) -> Tensor:
-        return self.source.logits(features) + self.hinted
-
-    def _clamped(self, probabilities: Tensor) -> Tensor:
-        probabilities[self.fixed] = self.truth
-        return probabilities
-
-    def _spread(self, probabilities: Tensor) -> Tensor:
-        return self._clamped(self.graph.spread(self._clamped(probabilities), self.tuning.own_share))
-
-    def _probe(self) -> Tensor:
-        return self._clamped(self._logits(self.features).softmax(1))
-
-    def _centres(self) -> Tensor:
-        return self._clamped(self._moved_logits(_sharpened(self._probe()), self.tuning).softmax(1))
-
-    def _even_centres(self) -> Tensor:
-        tuning = replace(self.tuning, source_prior=self.tuning.fine_prior, shrinkage=self.tuning.fine_shrinkage)
-        return self._clamped(evened(self._moved_logits(_sharpened(self._probe()), tuning), tuning.evenness))
-
-    def _neighbours(self) -> Tensor:
-        return self._spread(self._probe())
-
-    def _clusters(self) -> Tensor:
-        """Moves each class's centre to the target, and lets rarely seen classes fade."""
-        probabilities = self._neighbours()
-        for _ in range(self.tuning.rounds):
-            members = _sharpened(probabilities)
-            crowd = (members.mean(0) * self.source.classes + 0.1).log() * self.tuning.crowding
-            logits = self._logits(self.features) + self._closeness(members, self.tuning) + crowd
-            probabilities = self._spread(logits.softmax(1))
-        return probabilities
-
-    def _familiar(self) -> Tensor:
-        """0 for the rows that, with their neighbours, are least like any class of the source."""
-        offset = self.source.origin
-        cosines = F.normalize(self.features - offset, dim=1) @ F.normalize(self.source.means - offset, dim=1).T
-        likeness = self.graph.spread(cosines, self.tuning.own_share).amax(1)
-        return (likeness >= likeness.quantile(self.tuning.unknown_share)).to(likeness.dtype)
-
-    def _all_classes(self, familiar: Tensor | None = None) -> Tensor:
-        """Also takes the target to hold every class, in about even shares, and centres it accordingly."""
-        source, evenness = self.source, self.tuning.evenness
-        centred = self.features - self.features.mean(0) + source.means.mean(0)
-        probabilities = self._spread(evened(2 * self._logits(centred), evenness, familiar))
-        for _ in range(self.tuning.rounds):
-            logits = self._moved_logits(_sharpened(probabilities), self.tuning)
-            probabilities = self._spread(evened(logits, evenness, familiar))
-        return probabilities
-
-    def _moved_logits(self, members: Tensor, tuning: Tuning) -> Tensor:
-        return self._logits(self.features - self._shift(members)) + self._closeness(members, tuning)
-
-    def distance(self) -> float:
-        """How far the classes have moved, squared, in units of their own spread, less what sampling alone gives."""
-        source, labels = self.source, self._probe().argmax(1)
+    def _distance(self, probabilities: Tensor) -> float:
+        """Less what sampling alone gives."""
+        source, labels = self.source, probabilities.argmax(1)
         counts = labels.bincount(minlength=source.classes)
-        variance = source.scatter.trace() / (source.counts - 1).sum().clamp(min=1)
-        offsets = class_sums(self.features - source.means[labels], labels, len(counts))
+        variance = source.scatter.trace() / (source.counts - 1).clamp(min=0).sum().clamp(min=1)
+        offsets = class_sums(self.rows - source.means[labels], labels, len(counts))
         moved = offsets.square().sum(1) / counts.clamp(min=1) / variance.clamp(min=1e-12)
-        return float((moved - (1 + counts / source.counts))[counts > 0].sum() / len(labels))
+        return float((moved - (1 + counts / source.counts.clamp(min=1)))[counts > 0].sum() / len(labels))
 
-    def _shift(self, members: Tensor) -> Tensor:
-        """How far target rows lie from their classes' source means, whatever the class shares are."""
-        return (self.features.sum(0) - members.sum(0) @ self.source.means) / (len(members) + 10)
 
-    def _closeness(self, members: Tensor, tuning: Tuning) -> Tensor:
-        """Logits from each row's Mahalanobis distance to each class's centre in the target."""
-        source, features, prior = self.source, self.features, tuning.source_prior
-        counts, sums = members.sum(0), members.T @ features
-        centres = (sums + prior * (source.means + self._shift(members))) / (counts + prior)[:, None]
-        across = sums.T @ centres
-        scatter = features.T @ features - across - across.T + centres.T @ (centres * counts[:, None])
-        turn = whitener(source.scatter + scatter, tuning.shrinkage)
+class _Mixture:
+    """A Gaussian for each class, with one covariance: that within the source's classes and these first ones."""
+
+    def __init__(self, rows: Tensor, source: Source, labels: Tensor) -> None:
+        residuals, self.anchor = rows - class_means(rows, labels, source.classes)[labels], source.constants.anchor
+        self.turn = _sphering(source.scatter + residuals.T @ residuals, source.constants.shrinkage)
+        self.rows, self.means = rows @ self.turn, source.means
+
+    def distances(self, members: Tensor, shift: Tensor) -> Tensor:
+        """[rows, classes], squared, in units of a row's typical one from its nearest centre."""
+        weights = members.sum(0) + self.anchor
+        centres = (members.T @ self.rows + self.anchor * (self.means + shift) @ self.turn) / weights[:, None]
         # The factor leaves a row out of its own class's centre, so that a mistake cannot confirm itself.
-        without_itself = (counts + prior) / (counts + prior - members)
-        distances = (torch.cdist(features @ turn, centres @ turn) * without_itself).square_()
-        return distances * (-tuning.sharpness / distances.amin(1).mean().clamp(min=1e-12))
+        distances = (torch.cdist(self.rows, centres) * weights / (weights - members)).square_()
+        return distances / distances.amin(1).mean().clamp(min=1e-12)
 
 
-def _shares(probabilities: Tensor) -> Tensor:
-    return probabilities.argmax(1).bincount(minlength=probabilities.shape[1]) / len(probabilities)
+def _sphering(scatter: Tensor, shrinkage: float) -> Tensor:
+    """As `whitener`, but not symmetric, which distances do not need, and many times as quick."""
+    shrunk = (1 - shrinkage) * scatter / scatter.diagonal().mean().clamp(min=1e-12)
+    return torch.linalg.cholesky(shrunk + shrinkage * torch.eye(len(shrunk)).to(scatter)).inverse().T
 
 
-def _share_gap(probabilities: Tensor) -> float:
-    """The share of the rows that would have to change class for all classes to be equally large."""
-    return float((_shares(probabilities) - 1 / probabilities.shape[1]).abs().sum() / 2)
+def side_by_side(features: Sequence[Tensor]) -> Tensor:
+    """Rows in which each of these has an equal say in who is whose neighbour."""
+    return torch.cat([F.normalize(part - part.mean(0), dim=1) for part in features], 1)
 
 
-def _sharpened(probabilities: Tensor) -> Tensor:
-    return F.normalize(probabilities.square(), p=1, dim=1)
+def with_shares(logits: Tensor, shares: Tensor, strength: float = 0.9) -> Tensor:
+    """Probabilities whose class totals come near these shares: Sinkhorn's scaling, which `strength` 1 completes."""
+    odds, factors = (logits - logits.amax(1, keepdim=True)).clamp_(min=-40).exp_(), torch.ones_like(logits[0])
+    for _ in range(30):
+        factors = (shares / (odds.T @ (odds @ factors).reciprocal())) ** strength
+        factors /= factors.max()
+    return F.normalize(odds * factors, p=1, dim=1, eps=1e-37)
+
+
+def _shares(counts: Tensor) -> Tensor:
+    return counts / counts.sum()

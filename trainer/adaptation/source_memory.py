@@ -1,12 +1,15 @@
 """What is kept of the source's features, so that a model can adapt again when the images are gone."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from trainer.adaptation.labelling import class_sums
+from trainer.adaptation.discretion import blurred_means, main_directions
+from trainer.adaptation.statistics import class_means
 
 _RECALLED = 8192
 
@@ -20,8 +23,6 @@ class SourceMemory(NamedTuple):
     classes: Tensor
     concepts: Tensor
     """Of each kind: its class, and its labelled concepts, -1 where its images differ."""
-    agreement: Tensor
-    """How often neighbours were of one kind, which a Gaussian does not tell."""
     groups: Tensor
     """[classes, discovered]: each class's discovered concepts, -1 where they are left to training."""
     meanings: Tensor
@@ -40,9 +41,13 @@ class SourceMemory(NamedTuple):
         return F.normalize(self.means[kinds] + noise @ root.float(), dim=1), kinds
 
 
-def moments(features: Tensor, kinds: Tensor, count: int) -> tuple[Tensor, Tensor, Tensor]:
-    """The first three fields of a `SourceMemory`."""
-    counts = kinds.bincount(minlength=count)
-    means = class_sums(features, kinds, count) / counts.clamp(min=1)[:, None]
-    residuals = features - means[kinds]
-    return means.cpu(), counts.cpu(), (residuals.T @ residuals).cpu() / max(1, len(features) - count)
+def moments(
+    features: Tensor, kinds: Tensor, count: int, widths: Sequence[int], ids: np.ndarray
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The first three fields of a `SourceMemory`. The features' parts have these `widths`, and spreads of their own."""
+    parts = features.var(0, correction=0).split(list(widths))
+    spreads = torch.cat([part.mean().sqrt().clamp(min=1e-9).expand(len(part)) for part in parts])
+    residuals = (features - class_means(features, kinds, count)[kinds]) / spreads
+    variances, axes = main_directions(residuals, len(features) - count)
+    covariance = (axes * variances) @ axes.T * spreads * spreads[:, None]
+    return blurred_means(features, kinds, count, ids).cpu(), kinds.bincount(minlength=count).cpu(), covariance.cpu()

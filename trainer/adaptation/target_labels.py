@@ -1,7 +1,11 @@
-"""From a run's images and their stored features to a label for every target image, in linear time and memory."""
+"""From a run's images and their stored features to a label for every target image.
 
-from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+The target is cut into equal random blocks, which the ranks take in turn. Nothing passes between blocks, so time is
+linear, memory is that of one block and twelve bytes an image, and any number of ranks gives the same labels.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -9,13 +13,18 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from data_shards import ImageSet
-from trainer.adaptation.kinds import BLOCK, find_kinds, some_of_each
-from trainer.adaptation.labelling import Hints, Labeller, Source, Tuning, class_sums, whitener
-from trainer.adaptation.source_memory import SourceMemory, moments
+from trainer.adaptation.discretion import blurred_means, main_directions
+from trainer.adaptation.kinds import blocks_of
+from trainer.adaptation.labelled import Features, Labelled
+from trainer.adaptation.labelling import Block, Constants, Hints, Shots, Source, Teacher
+from trainer.adaptation.space import Space
+from trainer.adaptation.statistics import class_means
+from trainer.collectives import from_first_rank, rank, sum_over_ranks, world_size
 from trainer.plumbing.progress import progress
 
 SMALL_TARGET = 200
 """A smaller one counts for less, since a batch repeats its images and so their wrong labels."""
+_HEAD_SHRINKAGE = 0.7
 
 
 class TargetLabels(NamedTuple):
@@ -25,91 +34,87 @@ class TargetLabels(NamedTuple):
     """int64 [N]: each target image's kind."""
     weights: Tensor
     """[N]: how sure that is, from 0 to 1."""
-    classes: Tensor
-    concepts: Tensor
-    """Of each kind."""
     centre: Tensor
     matrix: Tensor
-    """Whitens unit-length features by how they vary within a kind, over both domains."""
+    """Whitens features of length 1 by how they vary within a kind, over both domains."""
     probe: tuple[Tensor, Tensor]
-    """The weight [D, kinds] and bias of a linear probe on unit-length features."""
-    strategy: str
-    evidence: dict[str, Any]
-    memory: SourceMemory
-    """Of the labelled images, as yet without groups and meanings."""
+    """The weight [D, kinds] and bias of the labeller's probe, on the target's features of length 1."""
+    distance: float
+    """See `Labelling.distance`."""
+    trust: float
+    """In the source, from 0 to 1, by how it names the labelled target images."""
 
 
 @torch.no_grad()
 def label_target(
-    images: Mapping[str, ImageSet],
-    features: Callable[[ImageSet], Tensor],
-    strategy: str = "auto",
-    tuning: Tuning = Tuning(),  # noqa: B008 - it is frozen
-    hints: Hints | None = None,
-    memory: SourceMemory | None = None,
+    labelled: Labelled,
+    space: Space,
+    target: ImageSet | None,
+    features: Features,
+    teachers: Sequence[Teacher] = (),
+    shares: Tensor | None = None,
+    constants: Constants = Constants(),  # noqa: B008 - it is frozen
 ) -> TargetLabels:
-    """`images` may hold `labelled` and `target` ones, and holds the `source` unless there is a `memory` of it.
+    """All ranks call it, and get the same. `shares` are the classes' in the target, where the user knows them."""
+    blocks, count = blocks_of(target) if target else [], len(labelled.kinds.classes)
+    rows, labels = (torch.cat(parts) for parts in ((labelled.source, labelled.shot_rows), labelled.all_kinds))
+    kinds, weights = (rows.new_zeros(len(target or ()), dtype=dtype) for dtype in (torch.int64, torch.float32))
+    if target is None:
+        probe = torch.zeros(rows.shape[1], count), torch.zeros(count)
+        return TargetLabels(kinds.cpu(), weights.cpu(), *_whitening(rows, labels, space, labelled), probe, 0.0, 1.0)
 
-    `hints` have a row for each target image, and a column for each class.
-    """
-    labelled, target = images.get("labelled"), images.get("target")
-    if memory is None:
-        source = images["source"]
-        kinds, classes, concepts = find_kinds(source.labels, source.concepts)
-        sample, ids = some_of_each(kinds, source.content_ids), source.content_ids
-        rows, labels = F.normalize(features(source.subset(sample)), dim=1), torch.from_numpy(kinds[sample])
-    else:
-        classes, concepts, (rows, labels) = memory.classes.numpy(), memory.concepts.numpy(), memory.recall()
-        rows, kinds, ids = rows.to(features(images["target"].subset([0])).device), np.array([-1]), np.zeros(1, "u8")
-    centre, spread = rows.mean(0), rows.var(0, correction=0).sum().sqrt().clamp(min=1e-6)
+    def unit(block: np.ndarray) -> Tensor:
+        return F.normalize(features(target.subset(block)), dim=1)
 
-    def standardised(some: ImageSet) -> Tensor:
-        return (F.normalize(features(some), dim=1) - centre) / spread
+    space.meet(labelled.source, unit(blocks[0]))
+    shots = Shots(space.of_target(labelled.shot_rows), labelled.shot_kinds) if labelled.shots else None
+    source = Source(space.of_source(labelled.source), labelled.source_kinds, count, constants, shots)
+    classes = torch.from_numpy(labelled.kinds.classes).to(labels)
+    if shares is not None:  # a class's kinds divide its share as they do in the source
+        sizes = labels.bincount(minlength=count).to(rows)
+        shares = F.normalize(shares.to(rows)[classes] * sizes / classes.bincount(sizes)[classes], p=1, dim=0).to(rows)
 
-    rows, labels = (rows - centre) / spread, labels.to(rows.device)
-    if labelled is not None:
-        new = np.setdiff1d(labelled.labels, classes)  # classes that the source lacks
-        classes, concepts = np.append(classes, new), np.pad(concepts, ((0, len(new)), (0, 0)), constant_values=-1)
-        shots = standardised(labelled)
-        own = nearest_kinds(shots, labelled.labels, class_sums(rows, labels, len(classes)), classes)
-        rows, labels = torch.cat([rows, shots]), torch.cat([labels, own])
-        ids, kinds = np.concatenate([labelled.content_ids, ids]), np.concatenate([own.cpu().numpy(), kinds])
-    fitted = Source(rows, labels, len(classes), tuning, memory and float(memory.agreement))
-    fitted.origin = -centre / spread
-    of_kinds = torch.from_numpy(classes), torch.from_numpy(concepts)
-    described = *moments(rows * spread + centre, labels, len(classes)), *of_kinds, torch.tensor(fitted.agreement)
+    def hints_of(images: ImageSet) -> list[Hints]:
+        """By kind, and with the shots last."""
+        asked = ImageSet.joined([images, labelled.shots.without_labels()]) if labelled.shots else images
+        answers = (teacher(asked) for teacher in teachers)
+        return [Hints(own.probabilities.to(rows)[:, classes], own.features.to(rows), own.weight) for own in answers]
 
-    found, weights, evidence = torch.empty(0, dtype=torch.int64), torch.empty(0), {}
-    if target is not None:
-        known = torch.from_numpy(_look_up(target.content_ids, ids, kinds)).to(rows.device)
-        found, weights, blocks = torch.empty(len(target), dtype=torch.int64), torch.empty(len(target)), _blocks(target)
-        with progress("labelling the target", len(target)) as advance:
-            for block in blocks:
-                own_rows = standardised(target.subset(block))
-                own_hints = hints and Hints(
-                    hints.probabilities[block][:, classes].to(rows), hints.features[block].to(rows)
-                )
-                result = Labeller(fitted, own_rows, known[block], tuning, own_hints).label(strategy)
-                weights[block], found[block] = (part.cpu() for part in result.probabilities.max(1))
-                if block is blocks[0]:  # it decides for the others, which are like it
-                    strategy, evidence = result.strategy, result.evidence
-                    rows, labels = torch.cat([rows, own_rows]), torch.cat([labels, result.probabilities.argmax(1)])
+    first = None
+    with progress("labelling the target", len(target), shown=rank() == 0) as advance:
+        for start in range(0, len(blocks), world_size()):
+            mine = None
+            for place, block in enumerate(blocks[start : start + world_size()]):
+                hints = hints_of(target.subset(block))  # all ranks ask, and one keeps the answer
+                mine = (block, hints) if place == rank() else mine
                 advance(len(block))
-        weights = (weights / weights.median()).clamp_(max=1) * float(np.clip(len(target) / SMALL_TARGET, 0.25, 1))
+            if mine:
+                found = Block(source, space.of_target(unit(mine[0])), mine[1]).label(shares)
+                weights[mine[0]], kinds[mine[0]] = found.probabilities.max(1)
+                first = first or found._replace(probabilities=found.probabilities[:0])
+    kinds, weights = sum_over_ranks(kinds), sum_over_ranks(weights)
+    known = torch.from_numpy(_look_up(target.content_ids, labelled.ids, labelled.kinds.of_images)).to(kinds)
+    kinds, weights = torch.where(known >= 0, known, kinds), torch.where(known >= 0, 1, weights)
+    weights = (weights / weights.median()).clamp_(max=1) * float(np.clip(len(target) / SMALL_TARGET, 0.25, 1))
 
-    residuals = rows - (class_sums(rows, labels, len(classes)) / labels.bincount()[:, None])[labels]
-    matrix = whitener(residuals.T @ residuals, tuning.shrinkage)
-    matrix /= (rows @ matrix).var(0).mean().sqrt().clamp(min=1e-6) * spread
-    middle = centre + rows.mean(0) * spread
-    probe = (fitted.weight / spread).cpu(), fitted.logits(-centre[None] / spread)[0].cpu()
-    kept = SourceMemory(*described, groups=torch.empty(0), meanings=torch.empty(0))
-    return TargetLabels(found, weights, *of_kinds, middle.cpu(), matrix.cpu(), probe, strategy, evidence, kept)
+    described = None
+    if rank() == 0:
+        assert first is not None
+        both = torch.cat([rows, unit(blocks[0])]), torch.cat([labels, kinds[blocks[0]]])
+        weight = space.stretch[:, None] * space.axes @ source.weight
+        bias = source.logits(space.of_target(torch.zeros_like(rows[:1])) - first.shift)[0]
+        described = *_whitening(*both, space, labelled), (weight.cpu(), bias.cpu()), first.distance, source.trust
+    return TargetLabels(kinds.cpu(), weights.cpu(), *from_first_rank(described))  # type: ignore[misc]
 
 
-def nearest_kinds(rows: Tensor, labels: np.ndarray, sums: Tensor, classes: np.ndarray) -> Tensor:
-    """For each row, the kind of its own class whose mean it points to."""
-    of_another_class = torch.from_numpy(labels[:, None] != classes).to(rows.device)
-    return (rows @ F.normalize(sums, dim=1).T).masked_fill(of_another_class, -torch.inf).argmax(1)
+def _whitening(rows: Tensor, labels: Tensor, space: Space, labelled: Labelled) -> tuple[Tensor, Tensor]:
+    count, scaled = len(labelled.kinds.classes), rows * space.scales
+    variances, axes = main_directions(scaled - class_means(scaled, labels, count)[labels], len(rows) - count)
+    shrunk = (1 - _HEAD_SHRINKAGE) * variances * space.width / variances.sum().clamp(min=1e-12) + _HEAD_SHRINKAGE
+    matrix = space.scales[:, None] * (axes * shrunk.rsqrt()) @ axes.T
+    matrix /= ((rows @ matrix).var(0).sum() / space.width).sqrt().clamp(min=1e-6)
+    centre = blurred_means(rows, torch.zeros_like(labels), 1, labelled.ids)[0]
+    return centre.cpu(), matrix.cpu()
 
 
 def _look_up(wanted: np.ndarray, ids: np.ndarray, values: np.ndarray) -> np.ndarray:
@@ -117,8 +122,3 @@ def _look_up(wanted: np.ndarray, ids: np.ndarray, values: np.ndarray) -> np.ndar
     distinct, first = np.unique(ids, return_index=True)
     places = np.searchsorted(distinct, wanted).clip(max=len(distinct) - 1)
     return np.where(distinct[places] == wanted, values[first[places]], -1)
-
-
-def _blocks(target: ImageSet) -> list[np.ndarray]:
-    """Random parts of the target, by the images' hashes, so that the order of the files changes nothing."""
-    return np.array_split(np.argsort(target.content_ids, kind="stable"), -(-len(target) // BLOCK))

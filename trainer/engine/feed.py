@@ -13,7 +13,9 @@ import torch
 from torch import Tensor, nn
 
 from data_shards import Batch, ImageSet, Stream, View, choose_loader, eval_batches, train_batches
+from data_shards.errors import some_of
 from data_shards.order import step_positions
+from trainer.adaptation.appearance import colour_concepts
 from trainer.collectives import from_first_rank, gather_rows
 from trainer.config import Config, ViewSection
 from trainer.data.splits import Splits
@@ -29,6 +31,7 @@ from trainer.words.concepts import label_with_words
 from trainer.words.reader import Reader
 
 _log = logging.getLogger(__name__)
+_TRUE_COLOURS: dict[str, Any] = {"jitter": 0, "greyscale": 0, "convolve": 0}
 _MISSING = {
     "target": "unlabelled target images. Give them with --data.target",
     "labelled": "a few labelled target images. Set --data.shots, or give a list with --data.labelled",
@@ -58,9 +61,14 @@ class Feed:
                 f"{config.method} uses no labelled target images. Set --data.shots 0 and leave data.labelled out."
             )
         self.streams: dict[str, Stream] = {}
+        coloured = colour_concepts(splits.source) if any(need.true_colours for need in needs.values()) else []
+        if coloured:
+            _log.info("The views keep their hues, since these concepts are of colour: %s.", some_of(coloured))
         for name, need in needs.items():
             if name in available:
                 views = {view: self._view(name, view) for view in need.views}
+                if coloured and need.true_colours:
+                    views = {key: dataclasses.replace(view, **_TRUE_COLOURS) for key, view in views.items()}
                 balanced = config.data.balanced and name != "target"
                 self.streams[name] = Stream(available[name], config.batch_size, views, need.random_draws, balanced)
             elif not need.optional:

@@ -10,7 +10,7 @@ from data_shards import Conversion, ImageSet
 from trainer.adaptation.source_memory import SourceMemory
 from trainer.config import Config
 from trainer.errors import InputError
-from trainer.methods import is_users_method
+from trainer.methods import is_users_method, method_class
 from trainer.methods.base import Method
 from trainer.models.backbones import Backbone
 from trainer.models.classifier import Classifier
@@ -46,6 +46,9 @@ def with_inherited_settings(config: Config) -> Config:
         before = None
     if network.pooling == "auto":
         network.pooling = before.stored_pooling if before else "published"
+    if network.inner_features is None:
+        is_new = earlier is None and before is None and method_class(config.method).likes_inner_features
+        network.inner_features = before.inner_features if before else is_new or None
     if network.whitening is None and before and config.init:
         network.whitening = before.whitening
     if not config.data.source:  # the memory of the source fits only these features, and the head only this size
@@ -97,7 +100,7 @@ def initial_memory(config: Config) -> SourceMemory | None:
     if config.data.source and not (folder / MEMORY).exists():
         return None
     tensors = read_extra(folder, read_description(folder), MEMORY)
-    return SourceMemory(**tensors) if tensors else None
+    return SourceMemory(*(tensors[name] for name in SourceMemory._fields)) if tensors else None
 
 
 def _fill_in(config: Config, backbone: str, image_size: Any, discovered: int | None) -> None:

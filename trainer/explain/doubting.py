@@ -8,8 +8,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from data_shards import ImageSet
-from trainer.adaptation.labelling import class_sums, whitener
 from trainer.adaptation.neighbours import NeighbourGraph
+from trainer.adaptation.statistics import class_sums, whitener
 from trainer.explain.looking import look_at
 from trainer.prediction.model import StoredModel
 

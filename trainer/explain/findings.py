@@ -10,6 +10,32 @@ class _ClassNames(BaseModel):
     said: str | None = None
 
 
+class _Tuned(BaseModel):
+    used: bool = False
+    said: str = ""
+
+
+class _Domain(BaseModel):
+    colour: tuple[float, float, float]
+    contrast: float
+    sharpness: float
+    scale: float
+    pixels: int
+    shares: dict[str, float]
+
+
+class _Domains(BaseModel):
+    source: _Domain
+    target: _Domain
+    said: str
+
+    def changed_most(self, count: int) -> list[str]:
+        """The classes whose share differs most, in the source's order."""
+        ours, theirs = self.source.shares, self.target.shares
+        names = sorted(ours.keys() & theirs.keys(), key=lambda name: (-abs(ours[name] - theirs[name]), name))[:count]
+        return [name for name in ours if name in names]
+
+
 class _Adaptation(BaseModel):
     verdict: str | None = None
     summary: str | None = None
@@ -17,6 +43,9 @@ class _Adaptation(BaseModel):
     estimated_accuracy: float | None = None
     accuracy_range: tuple[float, float] | None = None
     class_names: _ClassNames | None = None
+    tuned: _Tuned | None = None
+    source_accuracy: float | None = None
+    domains: _Domains | None = None
 
 
 class _Words(BaseModel):

@@ -5,6 +5,8 @@ from typing import Any
 
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
 
+from data_shards import ImageSet
+from trainer.adaptation.kinds import fair_sample
 from trainer.errors import InputError
 from trainer.explain import figures
 from trainer.explain.diagnosis import Diagnosis, compare, map_points
@@ -19,6 +21,7 @@ from trainer.prediction.model import StoredModel
 from trainer.storage.run_data import RunData, open_run_data
 
 SURVEYED = 10_000
+_EXAMPLES, _EXAMPLE_SIDE = 5, 96
 
 
 def write_report(predictor: StoredModel, out: Path, data_changes: dict[str, str]) -> None:
@@ -67,6 +70,7 @@ def _content(predictor: StoredModel, data: RunData) -> dict[str, Any]:
         "scored_on": "development" if splits.test_is_development else "test",
         "colours": figures.COLOURS,
         "findings": findings,
+        "examples": [_examples(own.images) for own in surveys.values()] if diagnosis else [],
         "diagnosis": diagnosis,
         "map": _map(diagnosis) if diagnosis else None,
         "concepts": concept_cards(predictor, surveys, test, levels) if model.concept_names else [],
@@ -74,6 +78,11 @@ def _content(predictor: StoredModel, data: RunData) -> dict[str, Any]:
         "results": results(predictor, test, outputs) if test else None,
         "samples": samples(predictor, shown, outputs, levels) if model.class_reads_concepts else [],
     }
+
+
+def _examples(images: ImageSet) -> list[str]:
+    some = fair_sample(images, _EXAMPLES)
+    return [figures.thumbnail_of(some, row, _EXAMPLE_SIDE)["url"] for row in range(len(some))]
 
 
 def _map(diagnosis: Diagnosis) -> str | None:

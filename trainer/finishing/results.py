@@ -30,7 +30,7 @@ def write_results(loop: Loop, splits: Splits, facts: dict[str, Any]) -> dict[str
         return None
     chosen = dict(selection.chosen)
     description = describe_model(config, method, splits, chosen.pop("step"), loop.step)
-    findings = _store_model(loop, splits, description, weights)
+    findings = _store_model(loop, splits, description, weights, facts.get("adaptation", {}))
     if selection.test_name in chosen:
         chosen[selection.test_name] = chosen[selection.test_name] | findings.scores
     if "unlabelled_target" in chosen:
@@ -58,12 +58,14 @@ def write_results(loop: Loop, splits: Splits, facts: dict[str, Any]) -> dict[str
     return metrics
 
 
-def _store_model(loop: Loop, splits: Splits, description: Description, weights: dict[str, Tensor]) -> Findings:
+def _store_model(
+    loop: Loop, splits: Splits, description: Description, weights: dict[str, Tensor], adaptation: dict[str, Any]
+) -> Findings:
     config, method, folder = loop.config, loop.stepper.method, Path(loop.config.run_dir, "model")
     try:
         # A run that an earlier release began keeps its concepts and its confidence.
         may_change = loop.notes.get("refines_model", False)
-        findings = Review(method, loop.feed, splits, description, folder).of(weights, may_change)
+        findings = Review(method, loop.feed, splits, description, folder).of(weights, may_change, adaptation)
     except InputError as error:  # the model is worth storing even so
         save_with_extras(folder, description, weights, {})
         raise TrainingError(f"{folder} holds the model, but it could not be judged or calibrated. {error}") from error
@@ -75,7 +77,7 @@ def _store_model(loop: Loop, splits: Splits, description: Description, weights: 
     if not config.data.source and (names := read_names(find_model(Path(config.init or "").expanduser()))):
         write_names(folder, names | read_names(folder))  # the concepts are still those of `init`
     # Names are offered only by images that the text model has seen already, so that it costs little.
-    seen = splits.target if method.target_hints else splits.source if config.data.concept_words else None
+    seen = splits.target if "names" in method.target_hints() else splits.source if config.data.concept_words else None
     has_discovered = len(method.model.concept_names) - len(findings.dropped) > method.model.labelled_concepts
     if seen and has_discovered and not read_suggestions(folder, description.weights_sha256):
         stored = StoredModel.open(folder, str(loop.stepper.device), config.method)

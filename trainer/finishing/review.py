@@ -10,11 +10,12 @@ import torch
 from torch import Tensor
 
 from data_shards import ImageSet
-from trainer.adaptation.kinds import find_kinds
-from trainer.adaptation.labelling import Hints, class_sums
-from trainer.adaptation.target_labels import nearest_kinds
+from trainer.adaptation.kinds import fair_sample, find_kinds, sample_size, some_of_each
+from trainer.adaptation.labelled import nearest_kinds
+from trainer.adaptation.statistics import class_sums
 from trainer.data.splits import Splits
 from trainer.engine.feed import Feed
+from trainer.evaluation.differences import differences
 from trainer.evaluation.looks import Look, look
 from trainer.evaluation.metrics import never_predicted, score
 from trainer.evaluation.outputs import outputs_of
@@ -27,10 +28,10 @@ from trainer.storage.names import read_names
 from trainer.trust.calibration import temperature_for
 from trainer.trust.familiarity import Familiarity
 from trainer.trust.signs import read_signs
-from trainer.trust.verdict import FEWEST_IMAGES, judge
+from trainer.trust.verdict import FEWEST_IMAGES, Situation, judge
 
 _log = logging.getLogger(__name__)
-_SAMPLE, _SAMPLE_OF_A_CLASS, _MOST_SURE = 2000, 20, 0.995
+_FEWEST_OF_A_KIND, _MOST_SURE = 10, 0.995
 
 
 @dataclass
@@ -48,27 +49,32 @@ class Review:
     def __init__(self, method: Method, feed: Feed, splits: Splits, description: Description, folder: Path) -> None:
         """`description` gets the temperature and the dropped concepts."""
         self.method, self.feed, self.splits, self.description, self.folder = method, feed, splits, description, folder
-        self.size = max(_SAMPLE, _SAMPLE_OF_A_CLASS * method.spec.classes)
+        self.size = sample_size(method.spec.classes)
 
     @torch.no_grad()
-    def of(self, weights: dict[str, Tensor], may_change: bool) -> Findings:
+    def of(self, weights: dict[str, Tensor], may_change: bool, adaptation: dict[str, Any]) -> Findings:
+        """`adaptation` is what the method has said of it."""
         description, findings, device = self.description, Findings(weights), self.feed.launch.device
         self.model = rebuild_model(description, weights, self.folder, description.method).to(device)
         source, kinds, classes = self._with_shots(*self._source())
-        images = self.splits.target
-        target = self._look(images.subset(np.arange(self._count("target")))) if images else None
+        images = self.splits.target and fair_sample(self.splits.target, self.size)
+        target = self._look(images) if images else None
         if may_change and self.method.prunes_concepts:
             self._prune(findings, source, target)
         self.model = with_one_value_a_column(self.model, list(description.categories.values()))
         is_changed = bool(findings.dropped or description.categories)
         if images and is_changed:
-            target = self._look(images.subset(np.arange(self._count("target"))))
+            target = self._look(images)
         seen = target or Look(*(part[:0] for part in source))
         answers, count = seen.logits.argmax(1), self.method.spec.classes
-        findings.familiarity = Familiarity.of(source.unit, classes[kinds], seen.unit, answers, count)
+        ids = np.concatenate([own.content_ids for own in (self.splits.source, self.splits.labelled, images) if own])
+        findings.familiarity = Familiarity.of(source.unit, classes[kinds], seen.unit, answers, count, ids)
         if target:
             findings.never_predicted = never_predicted(target.logits.numpy(), description.spec.class_names)
-            findings.adaptation = self._judge(source, kinds, classes, target)
+            findings.adaptation = self._judge(source, kinds, classes, target, adaptation)
+            if images and len(self.splits.source):
+                names = description.spec.class_names
+                findings.adaptation["domains"] = differences(self.splits.source, images, answers.numpy(), names)
             if may_change and findings.adaptation["verdict"] != "cannot tell" and self.model.logit_layers():
                 aim = min(findings.adaptation["estimated_accuracy"], _MOST_SURE)
                 description.temperature = temperature_for(target.logits.numpy(), max(aim, 1.2 / count))
@@ -78,9 +84,6 @@ class Review:
             scores = score(outputs, test, self.model)
             findings.scores = scores if is_changed else {"calibration_error": scores["calibration_error"]}
         return findings
-
-    def _count(self, name: str) -> int:
-        return min(self.size, len(getattr(self.splits, name)))
 
     def _look(self, images: ImageSet) -> Look:
         batches = self.feed.pass_over(images.without_labels(), self.feed.eval_view, across_ranks=False)
@@ -94,20 +97,25 @@ class Review:
             recalled, kinds = memory.recall()
             return look(self.model, recalled.to(self.feed.launch.device).split(1024)), kinds, memory.classes
         found = find_kinds(source.labels, source.concepts)
-        # Packing shuffles, so the first images are a fair sample. A rare kind's first ones are added.
-        order, sizes = np.argsort(found.of_images, kind="stable"), np.bincount(found.of_images)
-        places = np.arange(len(source)) - np.repeat(sizes.cumsum() - sizes, sizes)
-        rows = np.union1d(np.arange(self._count("source")), order[places < _SAMPLE_OF_A_CLASS // 2])
+        rows = some_of_each(found.of_images, source.content_ids, self.size, _FEWEST_OF_A_KIND)
         return self._look(source.subset(rows)), torch.tensor(found.of_images[rows]), torch.tensor(found.classes)
 
     def _with_shots(self, source: Look, kinds: Tensor, classes: Tensor) -> tuple[Look, Tensor, Tensor]:
         """The labelled target images join the source, so that what they put right does not count against the model."""
         if not (labelled := self.splits.labelled):
             return source, kinds, classes
-        shots, labels = self._look(labelled.subset(np.arange(self._count("labelled")))), labelled.labels[: self.size]
+        labelled = fair_sample(labelled, self.size)
+        shots, labels = self._look(labelled), labelled.labels
         of_kinds = np.append(classes.numpy(), np.setdiff1d(labels, classes))
         own = nearest_kinds(shots.unit, labels, class_sums(source.unit, kinds, len(of_kinds)), of_kinds)
         return Look(*map(torch.cat, zip(source, shots, strict=True))), torch.cat([kinds, own]), torch.tensor(of_kinds)
+
+    def _known(self) -> Tensor | None:
+        """The labels that the user gave to the target's sample, or -1."""
+        if not (labelled := self.splits.labelled) or not self.splits.target:
+            return None
+        labels = dict(zip(labelled.content_ids, labelled.labels.tolist(), strict=True))
+        return torch.tensor([labels.get(own, -1) for own in fair_sample(self.splits.target, self.size).content_ids])
 
     def _prune(self, findings: Findings, source: Look, target: Look | None) -> None:
         assert isinstance(self.model, ConceptEmbeddingModel)
@@ -125,11 +133,17 @@ class Review:
             changed = {name: value.cpu().clone() for name, value in state if not name.startswith("backbone.")}
             findings.weights = findings.weights | changed
 
-    def _judge(self, source: Look, kinds: Tensor, classes: Tensor, target: Look) -> dict[str, Any]:
+    def _judge(
+        self, source: Look, kinds: Tensor, classes: Tensor, target: Look, said: dict[str, Any]
+    ) -> dict[str, Any]:
         method, count, signs = self.method, len(target.unit), None
         if count >= FEWEST_IMAGES and len(kinds.unique()) > 1:
-            hints = method.target_hints and Hints(*(part[:count] for part in method.target_hints))
-            signs = read_signs(source.unit, kinds, classes, target.unit, target.logits.argmax(1), hints)
+            answers, hints = target.logits.argmax(1), method.target_hints()
+            signs = read_signs(source.unit, kinds, classes, target.unit, answers, hints, self._known())
         held_back = method.held_back() if self.feed.streams.keys() - {"source"} else "the method never saw the target"
         frozen = not any(weight.requires_grad for name, weight in method.named_parameters() if "backbone." in name)
-        return judge(signs, frozen, count, method.spec.classes, held_back)
+        taught_by = said.get("teachers", [])
+        had = Situation(
+            bool(self.splits.labelled), bool(method.spec.concepts), taught_by == ["probe"], said.get("source_accuracy")
+        )
+        return judge(signs, frozen, count, method.spec.classes, held_back, had)

@@ -68,6 +68,14 @@ def _judgements(metrics: dict[str, Any]) -> list[tuple[str, str]]:
         rows.append(("warning", f"These classes are never predicted on the target: {some_of(never)}. {mend}"))
     if names := adaptation.get("class_names"):
         rows.append(("class names", names["said"].removeprefix("The class names ").removeprefix("are ")))
+    if adaptation.get("tuned", {}).get("used"):
+        rows.append(("teacher", adaptation["tuned"]["said"]))
+    if "source_accuracy" in adaptation:
+        rows.append(
+            ("source accuracy", f"{adaptation['source_accuracy']:.1%} per class, by a probe on held-out images")
+        )
+    if "domains" in adaptation:
+        rows.append(("domains", adaptation["domains"]["said"]))
     if "verdict" in adaptation:
         rows.append(("verdict", f"{adaptation['verdict'].capitalize()}. {adaptation['summary']}"))
         rows.append(("what to do", adaptation["advice"]))

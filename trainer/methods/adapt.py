@@ -1,6 +1,6 @@
-"""For photos: a concept model on a frozen foundation backbone, with or without concept labels and target labels.
+"""A concept model on a frozen foundation backbone, with or without concept labels and target labels.
 
-It labels the target once, from stored features, and then trains a concept head on both domains.
+It labels the target once, from stored features and its teachers, and then trains a concept head on both domains.
 """
 
 import dataclasses
@@ -16,11 +16,16 @@ from torch import Tensor
 from data_shards import Batch, ImageSet
 from trainer.adaptation.class_names import Names, Words, read_class_names
 from trainer.adaptation.groups import find_groups, free_concepts
-from trainer.adaptation.labelling import Tuning
-from trainer.adaptation.target_labels import SMALL_TARGET, TargetLabels, label_target
-from trainer.collectives import from_first_rank, from_previous_row, rank
-from trainer.errors import InputError
-from trainer.methods.base import Batches, Features, Losses, Method, Need, Step, StreamName
+from trainer.adaptation.kinds import fair_sample, sample_size
+from trainer.adaptation.labelled import Features, Labelled, read_labelled
+from trainer.adaptation.labelling import Constants, Hints, Teacher
+from trainer.adaptation.source_memory import SourceMemory
+from trainer.adaptation.space import Space
+from trainer.adaptation.target_labels import SMALL_TARGET, label_target
+from trainer.collectives import from_first_rank, from_previous_row
+from trainer.errors import InputError, nearest
+from trainer.methods._teacher import SmallTeacher, why_not_tune
+from trainer.methods.base import Batches, Losses, Method, Need, Step, StreamName
 from trainer.methods.settings.adapt import Settings
 from trainer.models.concept_embedding import ConceptEmbeddingModel
 from trainer.models.spec import ModelSpec
@@ -31,38 +36,36 @@ _log = logging.getLogger(__name__)
 _DROPOUT_MASKS, _FAINTEST = 1024, 0.3
 _GROUP_DOUBT = 0.1
 """Concepts that are trained to 0 and 1 say too little of a hard image, which costs over a point on new ones."""
-_SAID = {
-    "probe": "as a linear probe does, since nothing bolder is supported",
-    "centres": "by a linear probe and its own class centres, since its neighbour graph would mislead",
-    "even_centres": "by a linear probe and its own class centres; it seems to hold every class",
-    "neighbours": "by a linear probe and each image's neighbours",
-    "clusters": "by its own clusters, without assuming that it holds every class",
-    "all_classes": "by its own clusters; it seems to hold every class",
-}
+_FEWEST_FOR_GROUPS = 4
+"""Target images a class. Groups carry over less well to a domain that the head has hardly seen."""
+_TEACHERS = ("names", "tuned")
 
 
 class Adapt(Method):
     auto_backbones = ("facebook/dinov2-small",) * 2
     auto_image_size = 224
-    static_step = uses_stored_features = soft_concepts = remembers_source = True
+    static_step = uses_stored_features = soft_concepts = remembers_source = likes_inner_features = True
     keeps_head = follows_probe = False
-    resumed_groups: Tensor | None = None
     names = Names({})
     hesitation: str | None = None
     model: ConceptEmbeddingModel
     settings: Settings
-    masks: Tensor
+    # The labelling, which checkpoints hold.
     kinds: Tensor
     weights: Tensor
+    distance: Tensor
     probe_weight: Tensor
     probe_bias: Tensor
-    kinds_of_classes: Tensor
     kind_classes: Tensor
     kind_concepts: Tensor
     groups: Tensor
+    meanings: Tensor
+    first_concepts: Tensor
+    # What follows from it.
+    masks: Tensor
+    kinds_of_classes: Tensor
     recalled: Tensor
     recalled_kinds: Tensor
-    first_concepts: Tensor
 
     def __init__(self, spec: ModelSpec, settings: Settings) -> None:
         whitened = spec.network.model_copy(update={"whitening": True})
@@ -70,8 +73,10 @@ class Adapt(Method):
         if settings.dropout == 1:
             raise InputError("adapt.dropout: 1 would hide every feature. Lower it.")
         # A sample picks its mask by its own random number, so that any number of ranks hides the same features.
-        self._draws = torch.rand(_DROPOUT_MASKS, self.model.backbone.width)
-        self.register_load_state_dict_pre_hook(Adapt._take_stored_size)
+        own = torch.Generator().manual_seed(torch.initial_seed())  # however many numbers the weights have taken
+        self._draws = torch.rand(_DROPOUT_MASKS, self.model.backbone.width, generator=own)
+        self._shares = _given_shares(settings.shares, spec.class_names)
+        self.register_load_state_dict_pre_hook(Adapt._take_labelling)
 
     @classmethod
     def build_model(cls, spec: ModelSpec, settings: Settings) -> ConceptEmbeddingModel:
@@ -89,87 +94,125 @@ class Adapt(Method):
         return dict.fromkeys(("source", "labelled", "target"), Need(random_draws=5, optional=True))
 
     def read_words(self, images: Mapping[str, ImageSet], words: Words) -> None:
-        if "target" in images:
+        if "target" in images and not hasattr(self, "meanings"):
             memory = self.source_memory
             remembered = memory.meanings if memory and memory.meanings.numel() else None
             source, policy = images.get("source", remembered), self.settings.class_names
             self.names = read_class_names(self.spec.class_names, source, images["target"], words, policy)
-            self.target_hints = self.names.target
 
     def read_features(self, images: Mapping[str, ImageSet], features: Features) -> dict[str, Any]:
-        found = from_first_rank(self._label(images, features) if rank() == 0 else None)
-        assert isinstance(found, TargetLabels)
-        whitening = self.model.backbone.whitening
-        assert whitening is not None
-        self.source_memory, groups = found.memory, found.memory.groups
+        earlier = self.source_memory
+        labelled = read_labelled(images, features, self.model.backbone.part_widths, earlier)
+        is_copy = earlier is not None and not {"source", "labelled"} & images.keys()  # a copy of a copy would fade
+        memory = earlier if earlier and is_copy else from_first_rank(labelled.memory())
+        facts = {} if hasattr(self, "kinds") else self._label(images, features, labelled, memory)
+        if not hasattr(self, "meanings"):
+            self._keep(True, meanings=memory.meanings if self.names.meanings is None else self.names.meanings)
+        self.source_memory = memory._replace(groups=self.groups.round().cpu(), meanings=self.meanings.cpu())
+
+        # Where the target is the source's own domain, fitting the labelled images counts for more than reach.
+        has_moved = "target" not in images or float(self.distance) >= Constants.least_distance
+        rate = self.settings.dropout / (1 if has_moved else 2)
+        # A new domain's features are fainter. Where few images show that, the head learns it from faded ones.
+        is_small = has_moved and len(self.kinds) < SMALL_TARGET
+        strengths = torch.linspace(_FAINTEST if is_small else 1, 1, _DROPOUT_MASKS)[:, None]
+        self._keep(False, masks=(self._draws >= rate) / (1 - rate) * strengths)
+        self._keep(False, kinds_of_classes=F.one_hot(self.kind_classes, self.spec.classes).float())
+        if "source" not in images:
+            recalled, kinds = self.source_memory.recall(self.draws_balanced)
+            self._keep(False, recalled=recalled, recalled_kinds=kinds)
+        if "target" not in images:
+            return {}
+        is_alone = hasattr(self, "probe_weight") and not self.target_hints()
+        self.follows_probe = is_small and is_alone and self.settings.lambda_probe > 0
+        if not has_moved and "labelled" not in images:
+            self.hesitation = "the target is so like the source that it need not"
+        return {"adaptation": facts}
+
+    def _label(
+        self, images: Mapping[str, ImageSet], features: Features, labelled: Labelled, memory: SourceMemory
+    ) -> dict[str, Any]:
+        """Fills the buffers that a checkpoint holds, and starts the model. Returns what it found, for metrics.json."""
+        target, space = images.get("target"), Space(labelled.source, labelled.source_kinds, labelled.widths)
+        teachers = {"names": self.names.teacher} if self.names.teacher else {}
+        facts: dict[str, Any] = {"class_names": self.names.facts}
+        if reason := from_first_rank(why_not_tune(images, self.settings.tune, space.is_far)):
+            facts["tuned"] = {"used": False, "said": f"No network was tuned: {reason}."}
+        else:
+            teachers["tuned"], facts["tuned"] = self._tuned_teacher(images)
+        found = label_target(labelled, space, target, features, list(teachers.values()), self._shares)
+        classes, whitening = memory.classes, self.model.backbone.whitening
+        groups = from_first_rank(self._groups(memory, len(found.kinds)))
         self.model.drop_concepts(self.model.concept_names[self.spec.concepts + groups.shape[1] :])
+        assert whitening is not None
         if not self.keeps_head:
             whitening.centre.copy_(found.centre)
             whitening.matrix.copy_(found.matrix)
             self.model.start_from_groups(groups, first=self.spec.concepts)
-        # Where the target is the source's own domain, fitting the labelled images counts for more than reach.
-        has_moved = found.evidence.get("distance", math.inf) >= Tuning.least_distance
-        rate = self.settings.dropout / (1 if has_moved else 2)
-        # A new domain's features are fainter. Where few images show that, the head learns it from faded ones.
-        faintest = _FAINTEST if has_moved and len(found.kinds) < SMALL_TARGET else 1
-        strengths = torch.linspace(faintest, 1, _DROPOUT_MASKS)[:, None]
-        self._keep(False, masks=(self._draws >= rate) / (1 - rate) * strengths)
-        self._keep(True, kinds=found.kinds, weights=found.weights)
+        self._keep(True, kinds=found.kinds, weights=found.weights, distance=torch.tensor(found.distance))
         self._keep(True, groups=torch.where(groups < 0, -1, groups.clamp(_GROUP_DOUBT, 1 - _GROUP_DOUBT)))
-        self._keep(True, kind_classes=found.classes, kind_concepts=found.concepts)
-        if "source" not in images:
-            recalled, kinds = self.source_memory.recall(self.draws_balanced)
-            self._keep(False, recalled=recalled, recalled_kinds=kinds)
-            with torch.no_grad():
-                first = [self.model(rows).concepts for rows in features(images["target"]).split(1024)]
-            self._keep(True, first_concepts=torch.cat(first)[:, : self.spec.concepts])
-        if "target" not in images:
+        self._keep(True, kind_classes=classes, kind_concepts=memory.concepts)
+        if target is None:
             return {}
-        by_probe = found.strategy == "probe" and self.target_hints is None
-        self.follows_probe = by_probe and has_moved and self.settings.lambda_probe > 0
         weight, bias = whitening.after(*found.probe)
         self._keep(True, probe_weight=weight, probe_bias=bias)
-        self._keep(False, kinds_of_classes=F.one_hot(found.classes, self.spec.classes).float())
-        _log.info("The target is labelled %s.", _SAID[found.strategy])
-        facts = {"strategy": found.strategy, **found.evidence, "class_names": self.names.facts}
-        if by_probe and "labelled" not in images:
-            self.hesitation = "the target supports nothing bolder than a linear probe"
-            self.hesitation = self.hesitation if has_moved else "the target is so like the source that it need not"
-        return {"adaptation": facts}
-
-    def _label(self, images: Mapping[str, ImageSet], features: Features) -> TargetLabels:
-        remembered = None if "source" in images else self.source_memory
-        tuning = Tuning(balanced=self.draws_balanced)
-        found = label_target(images, features, self.settings.strategy, tuning, self.target_hints, remembered)
-        memory = remembered if remembered and "labelled" not in images else found.memory  # a copy of a copy would fade
-        most, fill = len(self.model.concept_names) - self.spec.concepts, self.settings.discovered is not None
-        # Groups carry over less well to a domain that the head has hardly seen.
-        is_sparse = 0 < len(found.kinds) < tuning.fewest_per_class * self.spec.classes
-        if self.resumed_groups is not None:
-            groups = self.resumed_groups
-        elif self.keeps_head:  # its concepts keep their meanings
-            groups = self.source_memory.groups if self.source_memory else torch.full((self.spec.classes, most), -1.0)
-        elif self.settings.grouped and not is_sparse:
-            means = F.normalize(F.one_hot(memory.classes, self.spec.classes).T.float(), p=1, dim=1) @ memory.means
-            groups = find_groups(means, memory.concepts, memory.classes, most, fill)
+        for name, teacher in teachers.items():
+            hints = teacher(fair_sample(target, sample_size(self.spec.classes)))
+            self._keep(True, **{f"{name}_probabilities": hints.probabilities, f"{name}_features": hints.features})
+        if "source" in images:
+            kinds = labelled.source_kinds
+            facts["source_accuracy"] = space.held_out_accuracy(labelled.source, kinds, classes.to(kinds))
         else:
-            groups = free_concepts(self.spec.classes, self.spec.concepts, most, fill)
-        meanings = memory.meanings if self.names.meanings is None else self.names.meanings
-        return found._replace(memory=memory._replace(groups=groups, meanings=meanings))
+            self._keep(True, first_concepts=self._concepts_of(target, features))
+        facts |= {"teachers": ["probe", *teachers], "distance": found.distance, "part_weights": space.weights.tolist()}
+        return facts | ({"trust_in_source": found.trust} if labelled.shots else {})
+
+    def _tuned_teacher(self, images: Mapping[str, ImageSet]) -> tuple[Teacher, dict[str, Any]]:
+        target = ImageSet.joined([images[name].without_labels() for name in ("target", "labelled") if name in images])
+        with torch.random.fork_rng(devices=[]):
+            teacher = SmallTeacher(images["source"], target, self.settings)
+            features = self.teach(teacher, target)
+        return lambda some: teacher.hints(features(some)), teacher.facts()
+
+    def _groups(self, memory: SourceMemory, target_images: int) -> Tensor:
+        most, fill = len(self.model.concept_names) - self.spec.concepts, self.settings.discovered is not None
+        if self.keeps_head:  # its concepts keep their meanings
+            return self.source_memory.groups if self.source_memory else torch.full((self.spec.classes, most), -1.0)
+        if not self.settings.grouped or 0 < target_images < _FEWEST_FOR_GROUPS * self.spec.classes:
+            return free_concepts(self.spec.classes, self.spec.concepts, most, fill)
+        means = F.normalize(F.one_hot(memory.classes, self.spec.classes).T.float(), p=1, dim=1) @ memory.means
+        return find_groups(means, memory.concepts, memory.classes, most, fill)
+
+    @torch.no_grad()
+    def _concepts_of(self, images: ImageSet, features: Features) -> Tensor:
+        parts = (images.subset(rows.numpy()) for rows in torch.arange(len(images)).split(1024))
+        return torch.cat([self.model(features(part)).concepts[:, : self.spec.concepts] for part in parts])
 
     def _keep(self, persistent: bool, **tensors: Tensor) -> None:
         for name, value in tensors.items():
-            self.register_buffer(name, value.to(self.model.head.weight.device, copy=True), persistent)
+            own = value.to(self.model.head.weight.device, copy=True, memory_format=torch.contiguous_format)
+            self.register_buffer(name, own, persistent)
 
-    def _take_stored_size(self, state: dict[str, Tensor], prefix: str, *_: Any) -> None:
-        """A checkpoint lacks the spare concepts, and has settled what the others mean."""
+    def _take_labelling(self, state: dict[str, Tensor], prefix: str, *_: Any) -> None:
+        """A checkpoint holds the target's labels, lacks the spare concepts, and has settled what the others mean."""
         self.model.drop_concepts(self.model.concept_names[len(state[f"{prefix}model.mixer.bias"]) :])
-        # One from before there were groups has only free concepts, lists them with the kinds', and lacks the probe.
-        free = torch.full((self.spec.classes, len(self.model.concept_names) - self.spec.concepts), -1.0)
-        self.resumed_groups = state.setdefault(f"{prefix}groups", free).round().cpu()
+        # Those of earlier releases lack some of it, and the earliest list free concepts with the kinds'.
         state[f"{prefix}kind_concepts"] = state[f"{prefix}kind_concepts"][:, : self.spec.concepts]
-        for name in {"probe_weight", "probe_bias"} & self._buffers.keys():
-            state.setdefault(prefix + name, getattr(self, name))
+        free = torch.full((self.spec.classes, len(self.model.concept_names) - self.spec.concepts), -1.0)
+        for name, value in {"groups": free, "distance": torch.tensor(1.0), **self._buffers}.items():
+            if value is not None and name not in self._non_persistent_buffers_set:
+                state.setdefault(prefix + name, value)
+        own = {name.removeprefix(prefix): value for name, value in state.items() if name.startswith(prefix)}
+        self._keep(True, **{name: value for name, value in own.items() if "." not in name})
+
+    def target_hints(self) -> dict[str, Hints]:
+        stored = self._buffers
+        parts = {name: (stored.get(f"{name}_probabilities"), stored.get(f"{name}_features")) for name in _TEACHERS}
+        return {
+            name: Hints(one.cpu(), other.cpu())
+            for name, (one, other) in parts.items()
+            if one is not None and other is not None
+        }
 
     def held_back(self) -> str | None:
         return self.hesitation
@@ -251,6 +294,17 @@ class Adapt(Method):
         swap = self._class_loss(with_true, labels[:, 0].long(), weights[:, 0].detach())
         # An image leaks into a few logits, which a mean over hundreds of classes would drown.
         return {"swap": swap, "leak": F.mse_loss(with_predicted, logits) * max(1, self.spec.classes / 32)}
+
+
+def _given_shares(given: list[str] | None, names: tuple[str, ...]) -> Tensor | None:
+    if given is None:
+        return None
+    shares = {name.strip(): float(share) for name, _, share in (own.rpartition("=") for own in given)}
+    for name in shares.keys() - set(names):
+        raise InputError(f"adapt.shares: the source has no class {name[:100]!r}.{nearest(name, names)}")
+    if not any(shares.values()):
+        raise InputError("adapt.shares: every share is 0. Give at least one class some.")
+    return F.normalize(torch.tensor([shares.get(name, 0.0) for name in names]), p=1, dim=0)
 
 
 def _from_other_images(columns: list[Tensor], streams: int) -> tuple[Tensor, ...]:

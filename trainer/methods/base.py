@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from data_shards import Batch, ImageSet, View
 from trainer.adaptation.class_names import Words
+from trainer.adaptation.labelled import Features
 from trainer.adaptation.labelling import Hints
 from trainer.adaptation.source_memory import SourceMemory
 from trainer.models.classifier import Classifier
@@ -16,8 +17,8 @@ from trainer.models.spec import ModelSpec
 
 StreamName = Literal["source", "target", "labelled"]
 Batches = Mapping[str, Batch]
-Features = Callable[[ImageSet], Tensor]
-"""The stored features [N, D] of any of a run's images, on the device."""
+Teach = Callable[[Any, ImageSet], Features]
+"""Has the engine train a `SmallTeacher`, and gives its features of any of these images."""
 
 
 @dataclass(frozen=True)
@@ -145,8 +146,10 @@ class Method(nn.Module):
     remembers_source = False
     source_memory: SourceMemory | None = None
     """If it does: what is stored with the model. A run starts with that of `init`."""
-    target_hints: Hints | None = None
-    """A second teacher's view of the target, which the verdict consults too."""
+    likes_inner_features = False
+    """What `network.inner_features` is by default, for a new model."""
+    teach: Teach
+    """The engine sets it before `read_features`."""
     compares_rows = False
     """A loss compares the images of a batch with each other, so micro-batches would change the objective."""
     second_derivatives = False
@@ -205,6 +208,10 @@ class Method(nn.Module):
 
     def own_scores(self, concepts: Tensor, labels: Tensor) -> dict[str, float]:
         """Further scores of a labelled set, from the model's `concepts` [N, K]. All ranks call it, in evaluation."""
+        return {}
+
+    def target_hints(self) -> dict[str, Hints]:
+        """For the verdict: its teachers' views of `fair_sample(target, sample_size(classes))`, by their names."""
         return {}
 
     def held_back(self) -> str | None:

@@ -2,11 +2,13 @@
 
 from typing import NamedTuple, Self
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from trainer.adaptation.labelling import class_sums
+from trainer.adaptation.discretion import blurred_means
+from trainer.adaptation.statistics import class_sums
 
 _TYPICAL, _PRIOR, _USUAL = 0.6, 2.0, 0.95
 
@@ -19,9 +21,12 @@ class Familiarity(NamedTuple):
     spread: Tensor
 
     @classmethod
-    def of(cls, source: Tensor, labels: Tensor, target: Tensor, answers: Tensor, classes: int) -> Self:
-        """From rows of length 1. The target may hold unknown classes, so only a class's most source-like rows count."""
-        ours = F.normalize(class_sums(source, labels, classes), dim=1)
+    def of(cls, source: Tensor, labels: Tensor, target: Tensor, answers: Tensor, classes: int, ids: np.ndarray) -> Self:
+        """From rows of length 1. The target may hold unknown classes, so only a class's most source-like rows count.
+
+        `ids` are the images' hashes.
+        """
+        ours = F.normalize(blurred_means(source, labels, classes, ids), dim=1)
         likeness, typical = (target * ours[answers]).sum(1), torch.zeros(len(target), dtype=torch.bool)
         for answer in answers.unique():
             own = answers == answer

@@ -28,7 +28,26 @@ def accuracy_range(estimate: float, frozen: bool, images: int) -> tuple[float, f
     return max(0.0, estimate - error), min(1.0, estimate + error)
 
 
-def judge(signs: Signs | None, frozen: bool, images: int, classes: int, held_back: str | None) -> dict[str, Any]:
+class Situation(NamedTuple):
+    """What a run has had, so that it is not advised to try it."""
+
+    has_labels: bool = False
+    """Of target images."""
+    has_concepts: bool = False
+    could_read_names: bool = False
+    """The images are like web photos, and the class names did not teach."""
+    source_accuracy: float | None = None
+    """On held-out images."""
+
+
+def judge(
+    signs: Signs | None,
+    frozen: bool,
+    images: int,
+    classes: int,
+    held_back: str | None,
+    had: Situation = Situation(),  # noqa: B008
+) -> dict[str, Any]:
     """For `adaptation` in metrics.json. `held_back` is why the method did not adapt, if it did not."""
     did = f"It did not adapt: {held_back}." if held_back else "It adapted to the target."
     facts: dict[str, Any] = {"adapted": not held_back, "estimated_accuracy": None, "accuracy_range": None}
@@ -49,18 +68,24 @@ def judge(signs: Signs | None, frozen: bool, images: int, classes: int, held_bac
     if verdict != "good":
         split = signs.neighbours < signs.second_opinions
         summary += " Similar images often get different answers." if split else " Second opinions often disagree."
-    return facts | {"verdict": verdict, "summary": summary, "advice": _advice(verdict, frozen)}
+    return facts | {"verdict": verdict, "summary": summary, "advice": _advice(verdict, frozen, had)}
 
 
-def _advice(verdict: str, frozen: bool) -> str:
+def _advice(verdict: str, frozen: bool, had: Situation) -> str:
     if verdict == "good":
         return (
             "Look at some of its answers before you rely on it. Only labelled target images can confirm the estimate."
         )
-    label = "Label the images that `conceptshift suggest` picks, and train again with them."
-    other = (
-        "Class names in plain words, a concept table or a larger backbone may help too."
-        if frozen
-        else "More steps may help too, or for photos `conceptshift adapt`."
-    )
-    return f"{'Do not rely on it. ' * (verdict == 'poor')}{label} {other}"
+    advice = ["Do not rely on it."] * (verdict == "poor")
+    which = "more of the images" if had.has_labels else "about five images a class, the ones"
+    advice.append(f"Label {which} that `conceptshift suggest` picks, and train again with them.")
+    if not frozen:
+        advice.append("More steps may help too, or `conceptshift adapt`.")
+    elif had.source_accuracy is not None and had.source_accuracy < _GOOD:
+        advice.append(
+            f"Even on the source the backbone reaches only {had.source_accuracy:.0%}, so try more source images or a "
+            "larger backbone, and check the labels that `conceptshift suggest` doubts."
+        )
+    elif had.could_read_names:
+        advice.append(f"Class names in plain words{' or a concept table' * (not had.has_concepts)} may help too.")
+    return " ".join(advice)
