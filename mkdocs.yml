@@ -20,6 +20,7 @@ plugins:
             show_root_full_path: false
             show_source: false
             show_bases: false
+            filters: ["!^_"]
             heading_level: 3
             members_order: source
             docstring_options: {warn_unknown_params: false, warn_missing_types: false}

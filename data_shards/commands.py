@@ -124,6 +124,7 @@ def _pack(args: argparse.Namespace) -> None:
 def _inspect(args: argparse.Namespace) -> None:
     from data_shards.opening import open_images
     from data_shards.own_outputs import is_replaceable, remember
+    from data_shards.progress import waiting
     from data_shards.storage import cache_folder
     from data_shards.summary import summarise
 
@@ -134,13 +135,15 @@ def _inspect(args: argparse.Namespace) -> None:
     images = open_images(args.shards, **_source_options(args))
     _say(summarise(images) + "\n")
     if not args.no_verify:
-        for pack in images.packs:
-            pack.verify()
+        with waiting("Verifying the checksums"):
+            for pack in images.packs:
+                pack.verify()
         _say("Checksums: all match")
 
-    from data_shards.contact_sheet import write_contact_sheet  # imports torch, so the counts come first
-
     sheet = args.sheet or cache_folder() / "sheets" / f"{images.fingerprint}.png"
-    write_contact_sheet(images, sheet)
+    with waiting("Drawing the views"):
+        from data_shards.contact_sheet import write_contact_sheet  # imports torch, so the counts come first
+
+        write_contact_sheet(images, sheet)
     remember(sheet)
     _say(f"Contact sheet: {sheet}")

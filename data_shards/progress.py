@@ -1,6 +1,8 @@
 """Shows how far long work has come and how long it will take: a bar on a terminal, and lines in a log file."""
 
 import contextlib
+import sys
+import threading
 import time
 from collections.abc import Callable, Iterator
 from datetime import timedelta
@@ -59,3 +61,22 @@ def progress(title: str, total: int | None, shown: bool = True) -> Iterator[Call
 
     with Bar(console, title, total) as bar:
         yield advance
+
+
+@contextlib.contextmanager
+def waiting(title: str, shown: bool = True) -> Iterator[None]:
+    """Says what the work is if it takes long, and for how long it has gone on."""
+    done, began = threading.Event(), time.monotonic()
+
+    def speak() -> None:
+        pause = SECONDS_BEFORE_A_LINE
+        while not done.wait(pause):
+            print(f"{title}... {time.monotonic() - began:.0f} s", file=sys.stderr, flush=True)
+            pause = SECONDS_BETWEEN_LINES
+
+    if shown:
+        threading.Thread(target=speak, daemon=True).start()
+    try:
+        yield
+    finally:
+        done.set()

@@ -9,8 +9,9 @@ from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
-from data_shards.errors import DataError
+from data_shards.errors import DataError, plain
 from data_shards.file_search import is_litter
+from data_shards.progress import waiting
 from data_shards.storage import copy_of, make_once, remove_other_copies, unwritable
 
 _FLAG_UTF_8 = 0x800
@@ -25,7 +26,10 @@ def unpacked(file: Path, unpack: Callable[[Path], None], what: str = "") -> Path
 
     def make() -> None:
         try:
-            with tempfile.TemporaryDirectory(prefix=".", dir=folder.parent) as own:
+            with (
+                tempfile.TemporaryDirectory(prefix=".", dir=folder.parent) as own,
+                waiting(f"Unpacking {plain(file.name)}"),
+            ):
                 (partial := Path(own, "content")).mkdir()
                 unpack(partial)
                 partial.rename(folder)

@@ -9,6 +9,7 @@ from PIL import Image
 from rich.table import Table
 from rich.text import Text
 
+from data_shards.errors import quietly
 from trainer.commands.terminal import console
 from trainer.config import Config
 from trainer.explain.predictor import Predictor
@@ -17,8 +18,10 @@ _SIDE = 16
 _NEXT = "Next, on your own images, with a folder for each class in `labelled`: conceptshift adapt labelled new"
 
 
+@quietly()  # the run has just said what its data holds
 def show_demo(config: Config) -> None:
     model, out = Predictor.open(config.run_dir, method=config.method), console()
+    model.report(report := Path(config.run_dir, "report.html"))
     if out.color_system and out.encoding.startswith("utf") and config.data.test:
         images = model.image_set(config.data.test, root=Path(config.data.root))
         images = images.subset(range(min(len(images), max(1, min(6, out.width // (_SIDE + 2))))))
@@ -26,8 +29,6 @@ def show_demo(config: Config) -> None:
         table.add_row(*(_blocks(images.image(row)) for row in range(len(images))))
         table.add_row(*(f"{answer.label} ({answer.confidence:.0%})" for answer in model.predict(images)))
         out.print("\nImages of the new domain, and the model's answers:", table, "")
-    report = Path(config.run_dir, "report.html")
-    model.report(report)
     print(f"The report: {report.absolute().as_uri()}\n{_NEXT}")
     # Without a desktop, a text browser would take the terminal over.
     if out.is_terminal and (sys.platform == "darwin" or os.environ.get("DISPLAY") or os.environ.get("WAYLAND_DISPLAY")):

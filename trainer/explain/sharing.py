@@ -26,7 +26,10 @@ def save(model: StoredModel, out: Path, place: str | None = None) -> None:
     if out.exists() and (not out.is_dir() or any(out.iterdir())):
         raise InputError(f"{out} exists, and may hold somebody's work. Name a new or empty folder.")
     stored = read_description(model.folder) if (model.folder / DESCRIPTION).is_file() else None
-    if stored is None or stored.weights_sha256 != model.description.weights_sha256:
+    if stored is None or (stored.step, stored.weights_sha256) != (
+        model.description.step,
+        model.description.weights_sha256,
+    ):
         raise InputError(
             f"This is not the finished model of {model.run_dir}, but a checkpoint or an earlier one. "
             "Finish the run, and open its folder again."
