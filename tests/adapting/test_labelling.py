@@ -121,6 +121,17 @@ def test_two_hard_classes_are_not_pushed_towards_halves():
     assert np.mean(gains) > -0.005 and abs(np.mean(shares) - 0.25) < abs(np.mean(shares) - 0.5)
 
 
+def test_a_large_shift_does_not_overturn_two_classes():
+    """Most of the target has a look of its own, which lies towards the source's rarer class."""
+    torch.manual_seed(0)
+    axes, labels = torch.eye(WIDTH), (torch.arange(400) % 10 < 3).long()
+    source, target = (3 * labels[:, None] * axes[0] + torch.randn(400, WIDTH) for _ in range(2))
+    target += 1.5 * (axes[2:].sum(0)) + (torch.arange(400) < 340)[:, None] * (4 * axes[0] + 8 * axes[1])
+    source, target = ((part - source.mean(0)) / WIDTH**0.5 for part in (source, target))
+    found = answers((source, labels, 2, Constants()), target)
+    assert found.float().mean() < 0.4 and right(found, labels) > 0.7
+
+
 def test_given_shares_are_kept_to():
     source, target, truth = domains([150, 30, 0, 60], shift=2, apart=0.4)
     found = answers(source, target, torch.tensor([150, 30, 0, 60]) / 240)

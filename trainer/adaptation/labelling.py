@@ -51,6 +51,8 @@ class Hints(NamedTuple):
     features: Tensor
     weight: float = 1.0
     """The power to which its probabilities multiply the probe's."""
+    fills_in: bool = False
+    """It counts only as far as the frozen features leave the target without clusters."""
 
 
 Teacher = Callable[[ImageSet], Hints]
@@ -119,9 +121,10 @@ class Block:
         shots = source.shots or Shots(rows[:0], source.counts[:0])
         self.rows, self.truth = torch.cat([rows, shots.rows]), F.one_hot(shots.labels, source.classes).to(rows)
         self.taught = torch.zeros(len(self.rows), source.classes).to(rows)
-        for hint in hints:
+        self.says = [hint.weight * (1 - Block(source, rows).clustering if hint.fills_in else 1) for hint in hints]
+        for hint, say in zip(hints, self.says, strict=True):
             trust = trust_in(hint.probabilities[self.size :], shots.labels)
-            self.taught += trust * hint.weight * (hint.probabilities + 1e-4).log()
+            self.taught += trust * say * (hint.probabilities + 1e-4).log()
 
     def label(self, shares: Tensor | None = None) -> Labelling:
         """With `shares`, the classes keep to those. Otherwise theirs are estimated."""
@@ -152,7 +155,18 @@ class Block:
         of_held, of_released, of_free = (self.graph.agreement(found.argmax(1)) for found in (held, released, free))
         if drift < constants.drift and of_free - of_held < constants.cut:
             return torch.lerp(released, held, (1 - drift / constants.drift) ** 2)
-        return free if of_free >= of_released else released
+        found = free if of_free >= of_released else released
+        return self.solve(_shares(self.source.counts).to(found)) if self._is_overturned(found) else found
+
+    def _is_overturned(self, found: Tensor) -> bool:
+        """Of two classes, the source's clearly rarer one has become the commoner, under a shift beyond their spread.
+
+        A new look that resembles one class gives just that, and there is no third class to tell it from new shares.
+        """
+        source = self.source
+        if source.classes > 2 or source.shots or _shares(source.counts)[self._shares(found).argmax()] > 0.4:
+            return False
+        return bool(self._change(_shares(source.counts).to(found))[2] > 1)
 
     def solve(self, shares: Tensor | None) -> Tensor:
         """From the answers at the shift that these shares imply, and keeping to them. None leaves them free."""
@@ -163,21 +177,22 @@ class Block:
         return self._refined(self._assigned(self._prior(shift), shares), shares)
 
     def _likely_shares(self, expected: Tensor, firmness: float) -> Tensor:
-        """Those that explain the change of the mean, as far as a shift would not.
+        """Those that explain the mean's change. The larger the shift that is certain, the less the change says."""
+        means, change, across = self._change(expected)
+        explained = _explained(means, change, firmness * across * len(means) ** 2)
+        return _shares((expected + explained).clamp(min=0.02 / len(means)))
 
-        The change across the classes' means can only be shift. The larger that is, the less the rest says of shares.
+    def _change(self, expected: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """The classes' means and the block's, about the source's at these shares, in units of the source's spread.
+
+        Last comes the mean square of the change across the classes' means, which can only be shift.
         """
-        source, classes = self.source, self.source.classes
+        source = self.source
         means = source.means - expected @ source.means
         total = (source.scatter + means.T @ (means * source.counts[:, None])) / source.counts.sum()
         turn = _sphering(total, self.constants.shrinkage) / (total.diagonal().mean() + 1e-12).sqrt()
         means, change = means @ turn, (self.rows.mean(0) - expected @ source.means) @ turn
-
-        def explained(doubt: Tensor | float) -> Tensor:
-            return torch.linalg.solve(means @ means.T + (doubt + 0.01) * torch.eye(classes).to(means), means @ change)
-
-        across = (change - explained(0) @ means).square().mean()
-        return _shares((expected + explained(firmness * across * classes**2)).clamp(min=0.02 / classes))
+        return means, change, (change - _explained(means, change, 0) @ means).square().mean()
 
     def _refined(self, found: Tensor, shares: Tensor | None = None) -> Tensor:
         """Updates the shift, the centres, the shares and the labels in turn."""
@@ -214,7 +229,9 @@ class Block:
         classes_in_use = float(torch.special.entr(self._shares(self._prior(self.source.shift))).sum().exp())
         # A row should be able to find all its neighbours in its own class.
         count = int(max(1, min(self.constants.neighbours, len(self.rows) / classes_in_use / 2)))
-        return NeighbourGraph(side_by_side([self.rows, *(hint.features for hint in self.hints)]), count)
+        return NeighbourGraph(
+            side_by_side([self.rows, *(hint.features for hint in self.hints)], [1, *self.says]), count
+        )
 
     @functools.cached_property
     def clustering(self) -> float:
@@ -249,15 +266,21 @@ class _Mixture:
         return distances / distances.amin(1).mean().clamp(min=1e-12)
 
 
+def _explained(means: Tensor, change: Tensor, doubt: Tensor | float) -> Tensor:
+    """How much more of each class would give this change, by ridge regression."""
+    return torch.linalg.solve(means @ means.T + (doubt + 0.01) * torch.eye(len(means)).to(means), means @ change)
+
+
 def _sphering(scatter: Tensor, shrinkage: float) -> Tensor:
     """As `whitener`, but not symmetric, which distances do not need, and many times as quick."""
     shrunk = (1 - shrinkage) * scatter / scatter.diagonal().mean().clamp(min=1e-12)
     return torch.linalg.cholesky(shrunk + shrinkage * torch.eye(len(shrunk)).to(scatter)).inverse().T
 
 
-def side_by_side(features: Sequence[Tensor]) -> Tensor:
-    """Rows in which each of these has an equal say in who is whose neighbour."""
-    return torch.cat([F.normalize(part - part.mean(0), dim=1) for part in features], 1)
+def side_by_side(features: Sequence[Tensor], says: Sequence[float] = ()) -> Tensor:
+    """Rows in which each of these has a say in who is whose neighbour: 1, or less where that is given."""
+    weighted = zip(features, says or [1] * len(features), strict=True)
+    return torch.cat([F.normalize(part - part.mean(0), dim=1) * min(1, say) ** 0.5 for part, say in weighted], 1)
 
 
 def with_shares(logits: Tensor, shares: Tensor, strength: float = 0.9) -> Tensor:

@@ -78,7 +78,7 @@ def label_target(
         """By kind, and with the shots last."""
         asked = ImageSet.joined([images, labelled.shots.without_labels()]) if labelled.shots else images
         answers = (teacher(asked) for teacher in teachers)
-        return [Hints(own.probabilities.to(rows)[:, classes], own.features.to(rows), own.weight) for own in answers]
+        return [Hints(own.probabilities.to(rows)[:, classes], own.features.to(rows), *own[2:]) for own in answers]
 
     first = None
     with progress("labelling the target", len(target), shown=rank() == 0) as advance:

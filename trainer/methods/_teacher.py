@@ -34,8 +34,8 @@ OPTIMISER = Optim(name="adamw", lr=5e-3, backbone_lr_scale=0.2, weight_decay=0.0
 _SIDES, _SMALLEST_SIDE, _FEWEST_IMAGES = (64, 96), 24, 32
 _SAMPLE = 256
 _SMOOTHING = 0.1
-_WEIGHT = 1.25
-"""Of its logits beside the probe's."""
+_WEIGHT = 2.0
+"""Of its logits beside the probe's, where the frozen features show no clusters at all."""
 _HARMLESS, _SMALL_ERROR = 1.25, 0.15
 """A turn keeps the class if it raises a probe's error by less than this factor, or leaves it that small."""
 
@@ -129,7 +129,7 @@ class SmallTeacher(Method):
 
     @torch.no_grad()
     def hints(self, features: Tensor) -> Hints:
-        return Hints(self.model.head(features).softmax(1), features, _WEIGHT)
+        return Hints(self.model.head(features).softmax(1), features, _WEIGHT, fills_in=True)
 
     @torch.no_grad()
     def _harmless_symmetry(self) -> Symmetry:
