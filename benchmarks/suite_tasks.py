@@ -34,7 +34,8 @@ class Task(NamedTuple):
 
 
 def _tasks(names: str, tuned_on: bool) -> list[Task]:
-    return [Task(*name.split(" to "), tuned_on=tuned_on) for name in names.split(", ")]  # type: ignore[misc]
+    pairs = (name.split(" to ") for name in names.split(", "))
+    return [Task(source, target, tuned_on) for source, target in pairs]
 
 
 TASKS = [
