@@ -85,10 +85,11 @@ class ConceptClassifier(ClassifierMixin, BaseEstimator):
                 settings["run_dir"] = tempfile.mkdtemp(prefix="conceptshift-")
                 unless_fitted.callback(shutil.rmtree, settings["run_dir"], ignore_errors=True)
             run_dir = Path(settings["run_dir"]).expanduser()
+            labels: np.ndarray | None = None
             if _is_a_spec(X):
                 if y is not None or concepts is not None:
                     raise InputError(f"{X} brings its own labels. To give others, pass a list of its images as X.")
-                settings["data.source"], labels = X, None
+                settings["data.source"] = X
             else:
                 labels = _labels(X, y)
                 settings["data.source"] = _packed(X, labels.tolist(), _concepts(concepts), run_dir, "source", data)
@@ -225,7 +226,12 @@ def _packed(images: Any, labels: list[Any], concepts: Concepts | None, run_dir: 
 def _remove_with(model: Predictor, folder: Path) -> None:
     """Only the process that made the folder removes it, and not one forked from it."""
     maker = os.getpid()
-    weakref.finalize(model, lambda: os.getpid() == maker and shutil.rmtree(folder, ignore_errors=True))
+
+    def remove() -> None:
+        if os.getpid() == maker:
+            shutil.rmtree(folder, ignore_errors=True)
+
+    weakref.finalize(model, remove)
 
 
 @contextlib.contextmanager

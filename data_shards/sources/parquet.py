@@ -45,7 +45,7 @@ def files_of_split(where: Path, files: Sequence[Path], part: str | None) -> Sequ
     for file in files:
         name = re.sub(r"[-_]?\d+(-of-\d+.*)?$", "", file.stem)
         splits.setdefault("/".join(filter(None, [*file.relative_to(where).parent.parts, name])), []).append(file)
-    if part in UNLABELLED_PARTS and not any(name.endswith(part) for name in splits):
+    if part and part in UNLABELLED_PARTS and not any(name.endswith(part) for name in splits):
         return None
     fitting = [name for name in splits if not part or f"/{loose(part)}/" in f"/{loose(name)}/"]
     if len(fitting) != 1:

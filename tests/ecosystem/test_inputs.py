@@ -159,3 +159,9 @@ def test_16_bit_arrays_share_one_scale_as_files_do():
     ramp = np.arange(64, dtype=np.uint16).reshape(8, 8)
     images = open_images(pack_held(np.stack([ramp * 16, ramp * 65])))
     assert sorted(np.asarray(images.image(row)).max() for row in range(2)) == [round(1008 / 4095 * 255), 255]
+
+
+def test_an_array_is_located_as_its_file_is(model, files, pixels, tmp_path):
+    model.locate(files[0], tmp_path / "file.png")
+    model.locate(pixels[0], tmp_path / "array.png")
+    assert (tmp_path / "file.png").read_bytes() == (tmp_path / "array.png").read_bytes()

@@ -2,6 +2,7 @@
 
 import logging
 import math
+import os
 import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -60,7 +61,7 @@ def locate(
 def _check_out(out: Path, image: Picture) -> None:
     if out.is_dir():
         raise InputError(f"--out: {out} is a folder. Name a PNG file.")
-    original = getattr(image, "filename", "") if isinstance(image, Image.Image) else image
+    original = image if isinstance(image, str | os.PathLike) else getattr(image, "filename", "")
     if original and out.exists() and Path(original).exists() and out.samefile(original):
         raise InputError(f"--out: {out} is the image itself. Name another PNG file.")
     if out.suffix.lower() not in ("", ".png"):
