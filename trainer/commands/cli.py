@@ -21,7 +21,8 @@ ADAPT_HELP = """\
 usage: conceptshift adapt SOURCE TARGET [--key.sub VALUE ...]
        conceptshift adapt TARGET --init RUN [--key.sub VALUE ...]
 
-Trains a concept model on a frozen foundation backbone, and adapts it to a new domain of photos.
+Trains a concept model on a frozen foundation backbone, and adapts it to a new domain: photos, slides, scans
+or satellite images.
 
   SOURCE                  labelled images: a folder for each class, or anything else that `pack` reads
   TARGET                  images of the new domain; they need no labels, and any that they have are not used
@@ -30,6 +31,8 @@ Trains a concept model on a frozen foundation backbone, and adapts it to a new d
                           concept phrases, one a line, such as "has wheels"; a text model labels the images with them
   --adapt.class_names never
                           do not try the class names on that model, which takes 0.8 GB and 4 times the time
+  --adapt.tune never      do not train a small network as a teacher, as it does for images unlike web photos
+  --adapt.shares LIST     the target's class shares, if you know them, as in "[healthy=9, faulty=1]"
   --init RUN              go on from this finished adapt run; its source images are not needed
   --data.balanced true    for a source with rare classes
   --data.labelled IMAGES  a few labelled images of the new domain
@@ -81,7 +84,7 @@ def build_parser() -> tuple[argparse.ArgumentParser, Any]:
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     summary = "train on handwritten digits, with no download, and end with a report"
     commands.add_parser("demo", help=summary, description=f"{summary.capitalize()}.")
-    commands.add_parser("adapt", help="adapt to a new domain of photos, on a frozen foundation backbone")
+    commands.add_parser("adapt", help="adapt to a new domain, on a frozen foundation backbone")
     commands.add_parser("train", help="train a model; `train --help` lists the settings")
     recipes = commands.add_parser("recipes", help="list the shipped recipes, or the tasks and presets that make them")
     recipes.add_argument("words", nargs="*", help="only the names that hold all of these")

@@ -87,7 +87,7 @@ def collapse_warning(probabilities: np.ndarray, source_labels: np.ndarray, class
     if used - 1 >= (available - 1) * 0.45:
         return None
     return (
-        f"{predicted.max():.0%} of the target images are called {class_names[predicted.argmax()]!r}, and in effect "
-        f"{used:.1f} classes are used where the source has {available:.1f}. Unless the target really is that "
+        f"{predicted.max():.0%} of the target images are called {class_names[predicted.argmax()]!r}, and the answers "
+        "fall into far fewer classes than the source's labels do. Unless the target really is that "
         "uneven, the predictions have collapsed."
     )
