@@ -1,6 +1,5 @@
 """A linear probe on stored features, as a method, so that a study can set it beside those on the same features."""
 
-from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -9,9 +8,8 @@ import torch.nn.functional as F
 from sklearn.linear_model import LogisticRegression
 from torch import nn
 
-from data_shards import ImageSet
 from trainer.config import PositiveFloat, Section
-from trainer.methods.base import Features, Method, Need, Step, StreamName, Update
+from trainer.methods.base import Given, Method, Need, Step, StreamName, Update
 from trainer.models.backbones import build_backbone
 from trainer.models.classifier import BlackBox
 from trainer.models.spec import ModelSpec
@@ -37,7 +35,8 @@ class LinearProbe(Method):
     def streams(self) -> dict[StreamName, Need]:
         return {"source": Need(views=()), "labelled": Need(views=(), optional=True)}
 
-    def read_features(self, images: Mapping[str, ImageSet], features: Features) -> dict[str, Any]:
+    def prepare(self, given: Given) -> dict[str, Any]:
+        images, features = given.images, given.features()
         sets, head = images.values(), self.model.head
         assert isinstance(head, nn.Linear)
         probe = LogisticRegression(C=self.settings.c, max_iter=500)

@@ -6,7 +6,6 @@ import stat
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
-from data_shards.deep_images import is_dicom
 from data_shards.errors import BrokenImageError, DataError
 
 MAX_FILE_BYTES = 128 * 2**20
@@ -57,6 +56,8 @@ def _is_scan(path: Path) -> bool:
     if path.name.upper() == "DICOMDIR" or not path.is_file() or not os.access(path, os.R_OK):
         return False
     with path.open("rb") as file:
+        from data_shards.deep_images import is_dicom  # only now, as it imports NumPy
+
         return is_dicom(file.read(256))
 
 

@@ -3,5 +3,5 @@
 import torch
 
 
-def compile_with(backend, function, options, real=torch.compile, **others):
+def compile_with(backend, function=None, options=None, real=torch.compile, **others):
     return real(function, backend=backend, options=options if backend == "inductor" else None, **others)

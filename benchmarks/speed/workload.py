@@ -16,10 +16,11 @@ from trainer.distributed.launch import Launch
 from trainer.engine.checkpoints import Checkpoints
 from trainer.engine.feed import Feed
 from trainer.engine.loop import Loop
+from trainer.engine.preparing import make_stepper, prepare_method
 from trainer.engine.selection import Selection
 from trainer.engine.stepper import Stepper
 from trainer.methods.base import Batches
-from trainer.pipeline import build_method, prepare_stepper
+from trainer.methods.building import build_method
 from trainer.recipes.loading import load_config
 
 
@@ -74,5 +75,6 @@ def _prepare(recipe: str, settings: dict[str, Any], device: torch.device) -> tup
     launch, splits = Launch.read(config), open_splits(config.data, needs_concept_labels=False)
     method = build_method(config, splits)
     feed = Feed(config, splits, method.streams(), launch, method)
-    stepper, _ = prepare_stepper(config, launch, launch.start(config), method, feed, resumed=None)
-    return stepper, feed, splits
+    accelerator = launch.start(config)
+    prepare_method(method, feed, accelerator, resumed=None)
+    return make_stepper(method, feed, accelerator, resumed=None), feed, splits

@@ -13,7 +13,7 @@ from trainer.commands.cli import main
 from trainer.engine.teaching import Teaching
 from trainer.evaluation.differences import differences
 from trainer.methods._teacher import SmallTeacher, restyling, why_not_tune
-from trainer.methods.settings.adapt import Settings
+from trainer.methods.adapt import Settings
 from trainer.models.teacher_network import Symmetry
 
 TUNED = {"method": "adapt", "adapt.tune": "always", "adapt.teacher_steps": 4, "precision": "fp32"} | NO_NAMES

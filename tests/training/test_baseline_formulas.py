@@ -4,6 +4,7 @@ import copy
 import dataclasses
 import itertools
 import math
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -132,7 +133,7 @@ def test_srdcs_auxiliary_distribution():
 
 def test_utep_weighs_by_uncertainty():
     method, batches = example("utep", width=8, discriminator_width=8, dropout=0)
-    method.setup({"source": range(ROWS), "target": range(ROWS)}, None, 0)
+    method.prepare(SimpleNamespace(images={"source": range(ROWS), "target": range(ROWS)}))
     uncertainty = torch.cat([method.source_uncertainty.uniform_(), method.target_uncertainty.uniform_()])
     is_target = method.discriminator(method.features(batches)).sigmoid()
     expected = -((1 + uncertainty) * torch.cat([1 - is_target[:ROWS], is_target[ROWS:]]).log()).mean()

@@ -1,6 +1,7 @@
 """rce against a literal float64 reading of paper 2's equations 1 to 9."""
 
 import itertools
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -149,7 +150,8 @@ def test_prototypes_are_equation_5_also_where_a_domain_is_short(task, mu):
     source = source.subset([*np.flatnonzero(source.labels > 1), *np.flatnonzero(source.labels == 1)[:2]])
     target = target.subset(np.flatnonzero(target.labels != 2))
     method = Rce(spec(), Settings(head_width=8, mu=mu, bank="literal")).double()
-    report = method.setup({"source": source, "labelled": target}, View(16), seed=0)["classes_short_of_anchors"]
+    given = SimpleNamespace(images={"source": source, "labelled": target}, view=View(16), seed=0)
+    report = method.prepare(given)["classes_short_of_anchors"]
     names = source.class_names
     assert report == {"source": {names[0]: 0, names[1]: 2}, "target": {names[2]: 0}}
     method.before_step(Step(1, 2, None))

@@ -95,7 +95,7 @@ def test_balancing_settles_only_doubtful_images():
 @pytest.mark.parametrize(("labels", "known"), [([2, 0, 2, 1], False), ([2, 0, 3, 1], True)])
 def test_a_target_label_for_each_class_shows_that_none_is_absent(labels, known):
     method = Unified(spec(concepts=3), Settings())
-    method.setup({"labelled": SimpleNamespace(labels=np.array(labels))}, None, 0)
+    method.prepare(SimpleNamespace(images={"labelled": SimpleNamespace(labels=np.array(labels))}, initial_parts=[]))
     assert method.every_class == known
 
 
@@ -162,13 +162,11 @@ def test_only_a_target_with_every_class_is_balanced(every_class):
         (None, False, False),
     ],
 )
-def test_a_run_that_ends_unsure_of_its_target_says_so(sureness, every_class, warns, caplog, monkeypatch):
-    monkeypatch.setattr(trainer.methods.unified._log, "handlers", [caplog.handler])
+def test_a_run_that_ends_unsure_of_its_target_says_so(sureness, every_class, warns):
     method, _ = lopsided(sureness or 0, every_class=every_class)
     if sureness is None:  # no target
         method.class_shares.totals.zero_()
-    method.after_run()
-    assert ("unsure of the target" in caplog.text) == warns
+    assert ("unsure of the target" in (method.held_back() or "")) == warns
 
 
 def test_narrowing_nearly_keeps_cosines():

@@ -3,7 +3,7 @@
 import contextlib
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any
@@ -13,12 +13,16 @@ import torch.distributed as dist
 from accelerate import Accelerator
 from accelerate.utils import DeepSpeedPlugin, InitProcessGroupKwargs
 
+from data_shards import ImageSet
 from trainer.config import Config
 from trainer.distributed.devices import asked, choose_device
-from trainer.distributed.meeting import first_line, meeting
+from trainer.distributed.meeting import check_same_job, first_line, meeting, wait_for_first_rank
+from trainer.distributed.watchdog import Watchdog
 from trainer.errors import InputError, TrainingError, import_extra
 
 _LAUNCHER_PRECISION = {"no": None, "bf16": "bf16", "fp16": "fp16"}
+_MAY_DIFFER = {"data", "run_dir", "init", "backbone", "text_model", "loader", "workers", "threads"}
+"""Between machines: paths, and the means of loading."""
 
 
 @dataclass(frozen=True)
@@ -71,6 +75,22 @@ class Launch:
                 raise InputError(f"The launcher asks for {given} where {setting} is {value}. Add --{setting} {given}.")
         if self.world_size == 1 and int(os.environ.get("SLURM_STEP_NUM_TASKS", 1)) > 1:
             raise InputError("srun started several tasks that each run alone. Use launch/job.sbatch.")
+
+    @contextlib.contextmanager
+    def meet(self, config: Config, sets: Mapping[str, ImageSet]) -> Iterator[tuple[Accelerator, Watchdog]]:
+        """Inside this the ranks have the same job, and watch each other. They leave it together."""
+        joined_before, seconds = dist.is_initialized(), config.distributed.startup_timeout
+        job = {f"the {name} images or their labels": images.fingerprint for name, images in sets.items()}
+        job |= {f"the setting {name}": value for name, value in config.as_written().items() if name not in _MAY_DIFFER}
+        with explaining_lost_ranks(config):
+            accelerator = self.start(config)
+            with Watchdog(config.distributed.timeout) as watchdog:
+                check_same_job(job, seconds)
+                yield accelerator, watchdog
+                wait_for_first_rank(seconds)
+        if dist.is_initialized() and not joined_before:
+            dist.barrier()  # a rank that left early could make the launcher end the one that is still writing
+            dist.destroy_process_group()
 
     def start(self, config: Config) -> Accelerator:
         """Meet the other ranks."""

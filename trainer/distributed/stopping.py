@@ -22,6 +22,13 @@ _LOOK_SECONDS = 1.0
 _stepping = threading.Event()
 
 
+class Stopped(Exception):
+    """Training was asked to stop, and has a checkpoint."""
+
+    def __init__(self, exit_status: int, place: str) -> None:
+        self.exit_status, self.place = exit_status, place
+
+
 def _stop_file() -> Path | None:
     """No launcher has to pass on a request that is made by writing this file."""
     return Path(file) if (file := os.environ.get("CONCEPTSHIFT_STOP_FILE")) else None

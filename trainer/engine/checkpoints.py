@@ -15,6 +15,7 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from data_shards.storage import checksum
+from trainer.config import Config
 from trainer.engine.stepper import OptimizerState
 from trainer.errors import InputError, TrainingError
 from trainer.plumbing.files import atomic, json_digest, remove
@@ -29,6 +30,7 @@ from trainer.storage.checkpoint_files import (
     checkpoint_name,
     checkpoints_in,
 )
+from trainer.storage.run_lock import RunLock
 
 _log = logging.getLogger(__name__)
 
@@ -52,6 +54,12 @@ class Checkpoints:
         self.folder, self.keep, self.before_writing = folder, keep, before_writing
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="checkpoint")
         self._writing: Future[None] | None = None
+
+    @staticmethod
+    def of_run(config: Config, lock: RunLock | None) -> "Checkpoints":
+        """Nothing is written once another job has taken the folder over."""
+        check = lock.check_still_held if lock else lambda: None
+        return Checkpoints(Path(config.run_dir, "checkpoints"), config.keep_checkpoints, check)
 
     def all(self) -> list[Path]:
         """Oldest first."""

@@ -11,7 +11,7 @@ import torch
 from trainer.collectives import rank
 from trainer.config import Config
 from trainer.distributed.meeting import wait_for_first_rank
-from trainer.distributed.stopping import StopRequests
+from trainer.distributed.stopping import Stopped, StopRequests
 from trainer.engine.checkpoints import Checkpoint, Checkpoints
 from trainer.engine.feed import Feed
 from trainer.engine.monitor import Monitor, Throughput, memory_in_use
@@ -47,11 +47,14 @@ class Loop:
     def finished(self) -> bool:
         return self.step >= self.config.steps or self.selection.out_of_patience
 
-    def run(self) -> int:
-        """Train until the run is finished or asked to stop. Returns the exit status."""
-        for _ in self.steps():
-            pass
-        return self._status
+    def run(self) -> dict[str, Any]:
+        """Trains to the end, and returns how the steps were taken. Raises Stopped if it is asked to stop."""
+        with contextlib.closing(self.stepper):
+            for _ in () if self.finished else self.steps():
+                pass
+            if not self.finished:
+                raise Stopped(self._status, f"step {self.step}")
+            return self.stepper.facts()
 
     def steps(self) -> Generator[None, None, None]:
         """The same, pausing after each whole step, so that a benchmark can take turns with it."""

@@ -12,6 +12,7 @@ from trainer.config import Config
 from trainer.errors import InputError
 from trainer.methods import is_users_method, method_class
 from trainer.methods.base import Method
+from trainer.models import concept_embedding
 from trainer.models.backbones import Backbone
 from trainer.models.classifier import Classifier
 from trainer.models.spec import ModelSpec
@@ -30,16 +31,17 @@ def with_inherited_settings(config: Config) -> Config:
     config = config.model_copy(deep=True)
     network, earlier = config.network, stored_config(Path(config.run_dir))
     if earlier is not None:
-        before, discovered = earlier.network, earlier.options.get("discovered")
+        before = earlier.network
         if config.backbone == "auto":  # what that means may have changed since
             config.backbone = earlier.backbone
         if config.init:
-            _fill_in(config, earlier.backbone, earlier.data.image_size, discovered)
+            _fill_in(config, earlier.backbone, earlier.data.image_size)
+            config.options |= {name: earlier.options.get(name) for name in _open_sizes(config)}
     elif config.init:
         folder = _model_folder(config.init)
         description = read_description(folder)
         before = description.spec.network
-        _fill_in(config, description.spec.backbone, description.spec.image_size, None)
+        _fill_in(config, description.spec.backbone, description.spec.image_size)
         if config.backbone != description.spec.backbone:
             before = None
     else:
@@ -54,19 +56,24 @@ def with_inherited_settings(config: Config) -> Config:
     if not config.data.source:  # the memory of the source fits only these features, and the head only this size
         description = read_description(_model_folder(config.init or ""))
         config.views.eval, network.instance_norm = description.view, description.spec.network.instance_norm
-        config.options["embedding_size"] = description.settings.get("embedding_size", config.options["embedding_size"])
+        config.options |= {name: size for name, size in description.settings.items() if name == concept_embedding.WIDTH}
         config.text_model = description.text_model or config.text_model  # whose trial on the source is remembered
     return config
 
 
-def inherit_concept_count(config: Config, source: ImageSet) -> None:
-    """A new run has as many discovered concepts as `init`, if that model's head suits its classes and concepts."""
-    if config.init and config.options.get("discovered", 0) is None and stored_config(Path(config.run_dir)) is None:
+def inherit_sizes(config: Config, source: ImageSet) -> None:
+    """A new run takes the sizes that were left open from `init`, if that head suits its classes and concepts."""
+    if config.init and _open_sizes(config) and stored_config(Path(config.run_dir)) is None:
         folder = _model_folder(config.init)
         description = read_description(folder)
         spec = description.spec
         if (spec.class_names, spec.concept_names) == (source.class_names, source.concept_names):
-            config.options["discovered"] = _discovered(folder, description)
+            sizes = concept_embedding.sizes_in(read_weights(folder, description), spec)
+            config.options |= {name: sizes.get(name) for name in _open_sizes(config)}
+
+
+def _open_sizes(config: Config) -> list[str]:
+    return [name for name in concept_embedding.SIZES if config.options.get(name, 0) is None]
 
 
 def absent_source(config: Config) -> ModelSpec | None:
@@ -103,13 +110,11 @@ def initial_memory(config: Config) -> SourceMemory | None:
     return SourceMemory(*(tensors[name] for name in SourceMemory._fields)) if tensors else None
 
 
-def _fill_in(config: Config, backbone: str, image_size: Any, discovered: int | None) -> None:
+def _fill_in(config: Config, backbone: str, image_size: Any) -> None:
     if config.backbone == "auto":
         config.backbone = backbone
     if config.data.image_size == "auto":
         config.data.image_size = image_size
-    if config.options.get("discovered", 0) is None:
-        config.options["discovered"] = discovered
 
 
 def _model_folder(init: str) -> Path:
@@ -117,12 +122,6 @@ def _model_folder(init: str) -> Path:
         return find_model(Path(init).expanduser())
     except InputError as error:
         raise InputError(f"init: {error}") from None
-
-
-def _discovered(folder: Path, description: Description) -> int | None:
-    """How many concepts a concept embedding model has beside its labelled ones."""
-    scorers = read_weights(folder, description).get("mixer.bias")
-    return None if scorers is None else max(0, len(scorers) - description.spec.concepts)  # a scorer may be shared
 
 
 def take_initial_weights(method: Method, config: Config) -> dict[str, Any]:
@@ -151,7 +150,6 @@ def take_initial_weights(method: Method, config: Config) -> dict[str, Any]:
     _log.info("Took from %s: %s.%s", config.init, ", ".join(taken), f" Starting anew: {reasons}." if left else "")
     if spec.network.instance_norm != config.network.instance_norm:
         _log.warning("network.instance_norm differs from %s's, so its backbone will see other inputs.", config.init)
-    method.after_init(taken)
     return {"run": config.init, "taken": taken, "not_taken": left}
 
 

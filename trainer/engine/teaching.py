@@ -1,6 +1,5 @@
 """Trains a method's teacher in the one loop, before the method itself, and keeps it in the cache for other runs."""
 
-import contextlib
 import dataclasses
 import hashlib
 import logging
@@ -20,6 +19,7 @@ from trainer.collectives import from_first_rank
 from trainer.config import Config
 from trainer.data.splits import Splits
 from trainer.distributed.launch import Launch
+from trainer.distributed.stopping import Stopped
 from trainer.engine.checkpoints import Checkpoints, read_checkpoint
 from trainer.engine.feed import Feed
 from trainer.engine.loop import Loop
@@ -33,13 +33,6 @@ from trainer.plumbing.files import json_digest
 FORMAT = "conceptshift-teacher 1"
 _CHECKPOINT_EVERY = 100
 _log = logging.getLogger(__name__)
-
-
-class Stopped(Exception):
-    """The run was asked to stop while its teacher trained, and the teacher has a checkpoint."""
-
-    def __init__(self, exit_status: int) -> None:
-        self.exit_status = exit_status
 
 
 class _Replicated(Stepper):
@@ -96,10 +89,11 @@ class Teaching:
         selection = Selection(config, stepper, splits, feed)
         loop = Loop(config, stepper, feed, selection, checkpoints, {}, resumed.step if resumed else 0)
         _log.info("A small network learns the source in the target's style, once. --adapt.tune never does without it.")
-        with contextlib.closing(stepper), torch.enable_grad():
-            status = 0 if loop.finished else loop.run()
-        if not loop.finished:
-            raise Stopped(status)
+        try:
+            with torch.enable_grad():
+                loop.run()
+        except Stopped as stop:
+            raise Stopped(stop.exit_status, f"the teacher's {stop.place}") from None
         return stepper.weights(teacher.model)
 
 

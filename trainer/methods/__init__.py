@@ -15,6 +15,7 @@ from pydantic import create_model
 
 from trainer.config import Section
 from trainer.errors import InputError, nearest
+from trainer.methods._settings import settings_module
 from trainer.methods._source import digest_of_source
 
 if TYPE_CHECKING:
@@ -68,8 +69,8 @@ def settings_class(name: str) -> type[Section]:
     """The `Settings` inside the method's class or beside it in its module, with those of its base classes."""
     if not is_users_method(name):
         _check_shipped(name)
-        if (_FOLDER / "settings" / f"{name}.py").is_file():
-            return importlib.import_module(f"{__name__}.settings.{name}").Settings
+        if b"\nclass Settings(" in method_files()[name].read_bytes():
+            return _settings_module(name).Settings
     sections: list[type[Section]] = []
     for kind in method_class(name).__mro__:
         found = vars(kind).get("Settings", getattr(sys.modules.get(kind.__module__), "Settings", Section))
@@ -78,6 +79,11 @@ def settings_class(name: str) -> type[Section]:
         if not any(issubclass(nearer, found) for nearer in sections):
             sections = [*(nearer for nearer in sections if not issubclass(found, nearer)), found]
     return sections[0] if len(sections) == 1 else create_model("Settings", __base__=tuple(sections))
+
+
+@functools.cache
+def _settings_module(name: str) -> ModuleType:
+    return settings_module(method_files()[name], _settings_module)
 
 
 def source_digest(name: str) -> str | None:

@@ -23,7 +23,6 @@ from trainer.collectives import from_first_rank, rank
 from trainer.config import Network, Optim
 from trainer.errors import InputError
 from trainer.methods.base import Batches, Losses, Method, Need, Step, StreamName
-from trainer.methods.settings.adapt import Settings
 from trainer.models.classifier import BlackBox
 from trainer.models.spec import ModelSpec
 from trainer.models.teacher_network import NAME, Symmetry, TeacherNetwork
@@ -62,10 +61,9 @@ def why_not_tune(images: Mapping[str, ImageSet], policy: str, is_far: bool) -> s
 
 class SmallTeacher(Method):
     model: BlackBox
-    settings: Settings
 
-    def __init__(self, source: ImageSet, target: ImageSet, settings: Settings) -> None:
-        """All ranks make it together. `target` may hold labelled images too, whose labels it does not read."""
+    def __init__(self, source: ImageSet, target: ImageSet, settings: Any) -> None:
+        """All ranks make it together, with `adapt`'s settings. It reads no label of `target`."""
         own, wanted = Appearance.of(source), Appearance.of(target)
         side = int(np.clip(min(own.pixels, wanted.pixels), *_SIDES))  # finer detail would be one domain's alone
         network = Network(weights=settings.teacher_weights, mean=0.45, std=0.225)
@@ -79,7 +77,7 @@ class SmallTeacher(Method):
         self.network.symmetry, self.view = from_first_rank(chosen)  # type: ignore[misc]
 
     @classmethod
-    def build_model(cls, spec: ModelSpec, settings: Settings) -> BlackBox:
+    def build_model(cls, spec: ModelSpec, settings: Any) -> BlackBox:
         try:
             network = TeacherNetwork(spec)
         except InputError as error:

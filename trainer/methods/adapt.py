@@ -6,15 +6,16 @@ It labels the target once, from stored features and its teachers, and then train
 import dataclasses
 import logging
 import math
-from collections.abc import Mapping
-from typing import Any
+import re
+from typing import Any, Literal
 
 import torch
 import torch.nn.functional as F
+from pydantic import field_validator, model_validator
 from torch import Tensor
 
 from data_shards import Batch, ImageSet
-from trainer.adaptation.class_names import Names, Words, read_class_names
+from trainer.adaptation.class_names import Names, read_class_names
 from trainer.adaptation.groups import find_groups, free_concepts
 from trainer.adaptation.kinds import fair_sample, sample_size
 from trainer.adaptation.labelled import Features, Labelled, read_labelled
@@ -23,10 +24,10 @@ from trainer.adaptation.source_memory import SourceMemory
 from trainer.adaptation.space import Space
 from trainer.adaptation.target_labels import SMALL_TARGET, label_target
 from trainer.collectives import from_first_rank, from_previous_row
+from trainer.config import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, Section, Share
 from trainer.errors import InputError, nearest
 from trainer.methods._teacher import SmallTeacher, why_not_tune
-from trainer.methods.base import Batches, Losses, Method, Need, Step, StreamName
-from trainer.methods.settings.adapt import Settings
+from trainer.methods.base import Batches, Given, Losses, Method, Need, Step, StreamName
 from trainer.models.concept_embedding import ConceptEmbeddingModel
 from trainer.models.spec import ModelSpec
 from trainer.objectives.contrast import contrastive_loss
@@ -41,10 +42,61 @@ _FEWEST_FOR_GROUPS = 4
 _TEACHERS = ("names", "tuned")
 
 
+class Settings(Section):
+    tune: Literal["auto", "always", "never"] = "auto"
+    """Train a small network on the restyled source, as a teacher; auto does if the images are unlike web photos."""
+    teacher_steps: PositiveInt = 300
+    """Its steps, of 24 images each."""
+    teacher_weights: str | None = None
+    """A file of ResNet-18's weights for it, in place of the published ones."""
+    shares: list[str] | None = None
+    """The target's class shares or counts, if you know them, as in [healthy=9, faulty=1]. Other classes have none."""
+    class_names: Literal["auto", "always", "never"] = "auto"
+    """Let `text_model` read the class names as a second teacher; auto does if that works on the labelled images."""
+    discovered: NonNegativeInt | None = None
+    """Concepts to discover beside the labelled ones; by default as many as it takes to tell the classes apart."""
+    grouped: bool = True
+    """Discovered concepts are what groups of similar classes share. Otherwise training alone shapes them."""
+    embedding_size: PositiveInt = 16
+    """Size of each concept's positive and negative embedding."""
+    lambda_c: NonNegativeFloat = 2.0
+    """Weight of the concept loss."""
+    lambda_swap: NonNegativeFloat = 1.0
+    """Weight of the swap loss, which makes the class follow from the concepts."""
+    lambda_leak: NonNegativeFloat = 1.0
+    """Weight of the leak loss: two images that are given the same concepts get the same logits."""
+    lambda_probe: NonNegativeFloat = 3.0
+    """Weight of the linear probe's answers around the target's images, if those are few."""
+    lambda_contrast: NonNegativeFloat = 0.0
+    """Weight of NT-Xent between two passes of an image with different dropout."""
+    temperature: PositiveFloat = 0.5
+    """Temperature of NT-Xent."""
+    dropout: Share = 0.5
+    """Share of features that each training pass hides. With much less, the head is worse than a probe on new images."""
+    smoothing: Share = 0.05
+    """Label smoothing."""
+
+    @field_validator("shares")
+    @classmethod
+    def _are_shares(cls, given: list[str] | None) -> list[str] | None:
+        for own in given or ():
+            if not re.fullmatch(r".+=\s*\d{0,12}\.?\d+\s*", own):
+                raise ValueError(f"{own[:100]!r} is not a class and a number, as in healthy=0.9")
+        return given
+
+    @model_validator(mode="before")
+    @classmethod
+    def _without_strategy(cls, values: Any) -> Any:
+        """Stored runs name every setting, and so one that is gone. Their labels are in their checkpoints."""
+        if isinstance(values, dict) and {"strategy", "smoothing", "dropout", "temperature"} <= values.keys():
+            return {name: value for name, value in values.items() if name != "strategy"}
+        return values
+
+
 class Adapt(Method):
     auto_backbones = ("facebook/dinov2-small",) * 2
     auto_image_size = 224
-    static_step = uses_stored_features = soft_concepts = remembers_source = likes_inner_features = True
+    static_step = uses_stored_features = soft_concepts = likes_inner_features = True
     keeps_head = follows_probe = False
     names = Names({})
     hesitation: str | None = None
@@ -93,19 +145,18 @@ class Adapt(Method):
     def streams(self) -> dict[StreamName, Need]:
         return dict.fromkeys(("source", "labelled", "target"), Need(random_draws=5, optional=True))
 
-    def read_words(self, images: Mapping[str, ImageSet], words: Words) -> None:
+    def prepare(self, given: Given) -> dict[str, Any]:
+        images, earlier = given.images, given.source_memory()
+        self.source_memory, self.keeps_head = earlier, {"backbone.whitening", "embed"} <= set(given.initial_parts)
         if "target" in images and not hasattr(self, "meanings"):
-            memory = self.source_memory
-            remembered = memory.meanings if memory and memory.meanings.numel() else None
+            remembered = earlier.meanings if earlier and earlier.meanings.numel() else None
             source, policy = images.get("source", remembered), self.settings.class_names
-            self.names = read_class_names(self.spec.class_names, source, images["target"], words, policy)
-
-    def read_features(self, images: Mapping[str, ImageSet], features: Features) -> dict[str, Any]:
-        earlier = self.source_memory
+            self.names = read_class_names(self.spec.class_names, source, images["target"], given.words, policy)
+        features = given.features()
         labelled = read_labelled(images, features, self.model.backbone.part_widths, earlier)
         is_copy = earlier is not None and not {"source", "labelled"} & images.keys()  # a copy of a copy would fade
         memory = earlier if earlier and is_copy else from_first_rank(labelled.memory())
-        facts = {} if hasattr(self, "kinds") else self._label(images, features, labelled, memory)
+        facts = {} if hasattr(self, "kinds") else self._label(given, labelled, memory)
         if not hasattr(self, "meanings"):
             self._keep(True, meanings=memory.meanings if self.names.meanings is None else self.names.meanings)
         self.source_memory = memory._replace(groups=self.groups.round().cpu(), meanings=self.meanings.cpu())
@@ -119,7 +170,7 @@ class Adapt(Method):
         self._keep(False, masks=(self._draws >= rate) / (1 - rate) * strengths)
         self._keep(False, kinds_of_classes=F.one_hot(self.kind_classes, self.spec.classes).float())
         if "source" not in images:
-            recalled, kinds = self.source_memory.recall(self.draws_balanced)
+            recalled, kinds = self.source_memory.recall(given.balanced)
             self._keep(False, recalled=recalled, recalled_kinds=kinds)
         if "target" not in images:
             return {}
@@ -129,17 +180,16 @@ class Adapt(Method):
             self.hesitation = "the target is so like the source that it need not"
         return {"adaptation": facts}
 
-    def _label(
-        self, images: Mapping[str, ImageSet], features: Features, labelled: Labelled, memory: SourceMemory
-    ) -> dict[str, Any]:
+    def _label(self, given: Given, labelled: Labelled, memory: SourceMemory) -> dict[str, Any]:
         """Fills the buffers that a checkpoint holds, and starts the model. Returns what it found, for metrics.json."""
+        images, features = given.images, given.features()
         target, space = images.get("target"), Space(labelled.source, labelled.source_kinds, labelled.widths)
         teachers = {"names": self.names.teacher} if self.names.teacher else {}
         facts: dict[str, Any] = {"class_names": self.names.facts}
         if reason := from_first_rank(why_not_tune(images, self.settings.tune, space.is_far)):
             facts["tuned"] = {"used": False, "said": f"No network was tuned: {reason}."}
         else:
-            teachers["tuned"], facts["tuned"] = self._tuned_teacher(images)
+            teachers["tuned"], facts["tuned"] = self._tuned_teacher(given)
         found = label_target(labelled, space, target, features, list(teachers.values()), self._shares)
         classes, whitening = memory.classes, self.model.backbone.whitening
         groups = from_first_rank(self._groups(memory, len(found.kinds)))
@@ -167,11 +217,12 @@ class Adapt(Method):
         facts |= {"teachers": ["probe", *teachers], "distance": found.distance, "part_weights": space.weights.tolist()}
         return facts | ({"trust_in_source": found.trust} if labelled.shots else {})
 
-    def _tuned_teacher(self, images: Mapping[str, ImageSet]) -> tuple[Teacher, dict[str, Any]]:
+    def _tuned_teacher(self, given: Given) -> tuple[Teacher, dict[str, Any]]:
+        images = given.images
         target = ImageSet.joined([images[name].without_labels() for name in ("target", "labelled") if name in images])
         with torch.random.fork_rng(devices=[]):
             teacher = SmallTeacher(images["source"], target, self.settings)
-            features = self.teach(teacher, target)
+            features = given.teach(teacher, target)
         return lambda some: teacher.hints(features(some)), teacher.facts()
 
     def _groups(self, memory: SourceMemory, target_images: int) -> Tensor:
@@ -216,9 +267,6 @@ class Adapt(Method):
 
     def held_back(self) -> str | None:
         return self.hesitation
-
-    def after_init(self, taken: list[str]) -> None:
-        self.keeps_head = {"backbone.whitening", "embed"} <= set(taken)
 
     def forward(self, batches: Batches, step: Step) -> Losses:
         settings, model = self.settings, self.model

@@ -1,6 +1,6 @@
 """What a method is: a module that turns a batch into named losses."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, Protocol
 
@@ -17,8 +17,6 @@ from trainer.models.spec import ModelSpec
 
 StreamName = Literal["source", "target", "labelled"]
 Batches = Mapping[str, Batch]
-Teach = Callable[[Any, ImageSet], Features]
-"""Has the engine train a `SmallTeacher`, and gives its features of any of these images."""
 
 
 @dataclass(frozen=True)
@@ -33,6 +31,29 @@ class Need:
     """The method also runs when the user has no such images."""
     true_colours: bool = False
     """Its views are taught concept labels, so they keep their hues if a concept is one of colour."""
+
+
+@dataclass(frozen=True)
+class Given:
+    """What a method may draw on before training. Nothing costly is loaded until it is used, by all ranks alike."""
+
+    images: Mapping[str, ImageSet]
+    """Each stream's whole set."""
+    view: View
+    """That of evaluation."""
+    seed: int
+    balanced: bool
+    """Whether the labelled streams' classes are drawn equally often."""
+    initial_parts: Sequence[str]
+    """The parts of `model` that have just been given the weights of the run that `init` names."""
+    source_memory: Callable[[], SourceMemory | None]
+    """What that run remembers of its source."""
+    words: Words
+    """The text model."""
+    features: Callable[[], Features]
+    """For `uses_stored_features`: computes those that are missing, and gives the features of any of the images."""
+    teach: Callable[[Any, ImageSet], Features]
+    """Trains a `SmallTeacher`, and gives its features of any of these images."""
 
 
 class Sweep(Protocol):
@@ -137,19 +158,14 @@ class Method(nn.Module):
     """The backbone is frozen, and every view holds its features [B, D] of the evaluation view in place of pixels."""
     needs_pixels: str | None = None
     """Why `network.stored_features` cannot make it so, as the end of a sentence that begins with "it"."""
-    draws_balanced = False
-    """The engine sets it if `data.balanced` draws the labelled streams' classes equally often."""
     soft_concepts = False
     """A text model's labels reach `Batch.concepts` as probabilities, and not rounded to 0 and 1."""
     prunes_concepts = False
     """The stored model, a `ConceptEmbeddingModel`, loses its dead and duplicate discovered concepts."""
-    remembers_source = False
     source_memory: SourceMemory | None = None
-    """If it does: what is stored with the model. A run starts with that of `init`."""
+    """It is stored with the model, for a later run without the source."""
     likes_inner_features = False
     """What `network.inner_features` is by default, for a new model."""
-    teach: Teach
-    """The engine sets it before `read_features`."""
     compares_rows = False
     """A loss compares the images of a batch with each other, so micro-batches would change the objective."""
     second_derivatives = False
@@ -175,19 +191,12 @@ class Method(nn.Module):
         """For phases, turns or separate gradients. None, in every step or in none, is one update on `forward`."""
         return None
 
-    def setup(self, images: Mapping[str, ImageSet], view: View, seed: int) -> dict[str, Any]:
-        """Look at the streams' whole sets once, on the training device. What it returns goes into metrics.json."""
+    def prepare(self, given: Given) -> dict[str, Any]:
+        """Work before the first step, on all ranks and on the device. What it returns goes into metrics.json.
+
+        A resumed method has its weights by now, apart from the buffers that it makes here.
+        """
         return {}
-
-    def read_words(self, images: Mapping[str, ImageSet], words: Words) -> None:
-        """Follows `setup`, on all ranks. The text model is loaded only if it is used."""
-
-    def read_features(self, images: Mapping[str, ImageSet], features: Features) -> dict[str, Any]:
-        """Follows those if the method uses stored features. What it returns goes into metrics.json."""
-        return {}
-
-    def after_init(self, taken: list[str]) -> None:
-        """These parts of `model` have just been given the weights of the run that `init` names."""
 
     def schedule(self, step: Step) -> dict[str, float | np.ndarray]:
         """Numbers that the host works out for a step, such as a ramp. Arrays should take few different shapes."""
@@ -202,9 +211,6 @@ class Method(nn.Module):
 
     def after_step(self, step: Step) -> None:
         """Work without gradients after the update, such as folding the step's sums into running means."""
-
-    def after_run(self) -> None:
-        """Called on the first rank when the last step is done, to warn of what the method has seen."""
 
     def own_scores(self, concepts: Tensor, labels: Tensor) -> dict[str, float]:
         """Further scores of a labelled set, from the model's `concepts` [N, K]. All ranks call it, in evaluation."""

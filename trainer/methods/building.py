@@ -33,6 +33,8 @@ def build_method(config: Config, splits: Splits, architecture: dict[str, Any] | 
             f"network.stored_features: {config.method} cannot do without the images, since it {kind.needs_pixels}. "
             "Set it to false; network.frozen_layers saves some of the work."
         )
+    if stale := [name for name in ("setup", "read_words", "read_features", "after_init") if hasattr(kind, name)]:
+        raise InputError(f"method: nothing would call {config.method}'s {stale[0]}. Do that work in prepare(given).")
     spec = ModelSpec(
         config.backbone,
         int(config.data.image_size),

@@ -2,16 +2,15 @@
 
 import math
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from data_shards import ImageSet, View
-from trainer.methods.base import Batches, Losses, Method, Need, Step, StreamName
-from trainer.methods.settings.rce import Settings
+from trainer.config import NonNegativeFloat, PositiveFloat, PositiveInt, Section, Share
+from trainer.methods.base import Batches, Given, Losses, Method, Need, Step, StreamName
 from trainer.models.batch_norm import keeping_statistics
 from trainer.models.decoder import Decoder
 from trainer.models.self_explaining import RepresentativeConceptModel
@@ -19,6 +18,47 @@ from trainer.models.spec import ModelSpec
 from trainer.objectives.contrast import contrastive_loss, fidelity_loss
 from trainer.objectives.prototypes import AnchorBank, prototype_distance
 from trainer.objectives.supervised import accuracy, at_least_float32, class_loss, labels_of
+
+
+class Settings(Section):
+    concepts: PositiveInt | None = None
+    """How many concepts to discover; the default is one per class."""
+    concept_dimension: PositiveInt = 1
+    """Numbers per concept."""
+    head_width: PositiveInt = 512
+    """Hidden width of the aggregator A and the selection network T."""
+    shared_backbone: bool = False
+    """One backbone for the concept and relevance networks: cheaper, but not the paper's model."""
+    omega_1: NonNegativeFloat = 0.8
+    """Weight of A in the logits."""
+    omega_2: NonNegativeFloat = 0.2
+    """Weight of T in the logits."""
+    sparsity: NonNegativeFloat = 1e-5
+    """Weight of the concepts' L1 norm."""
+    pcg: bool = True
+    """Prototype grounding and the fidelity loss."""
+    ccl: bool = True
+    """Contrastive concept learning on two strong views."""
+    separate_passes: bool = False
+    """Each strong view takes a pass of its own, so CCL does not change the classifier's batch norm statistics."""
+    beta: NonNegativeFloat = 0.5
+    """Weight of PCG and CCL together."""
+    lambda_grounding: NonNegativeFloat = 0.1
+    """Weight of grounding, within beta."""
+    lambda_fidelity: NonNegativeFloat = 0.1
+    """Weight of fidelity, within beta."""
+    temperature: PositiveFloat = 0.5
+    """Temperature of NT-Xent."""
+    source_anchors: PositiveInt = 5
+    """Source images per class in the prototype bank."""
+    target_anchors: PositiveInt = 1
+    """Labelled target images per class in the prototype bank."""
+    mu: Share = 5 / 6
+    """The source's share of a prototype."""
+    bank: Literal["exact", "rolling", "literal"] = "exact"
+    """Which prototypes a step refreshes: the batch's classes (the paper's result), a share in turn, or all."""
+    rolling_share: Share = 0.05
+    """Share of the classes that the rolling bank refreshes in a step; at least one."""
 
 
 class Rce(Method):
@@ -57,13 +97,13 @@ class Rce(Method):
         """H's pass counts and the bank's does not, so that a cheaper bank never lowers the figure."""
         return sum(batch_sizes.values()) * (len(self.views) + (not self.settings.shared_backbone))
 
-    def setup(self, images: Mapping[str, ImageSet], view: View, seed: int) -> dict[str, Any]:
-        self.domains = list(images)
+    def prepare(self, given: Given) -> dict[str, Any]:
+        self.domains = list(given.images)
         settings = self.settings
-        domains = {"source": (images["source"], settings.source_anchors, settings.mu)}
-        if "labelled" in images:
-            domains["target"] = (images["labelled"], settings.target_anchors, 1 - settings.mu)
-        short = self._anchors().choose_anchors(domains, view, seed, warn=settings.pcg)
+        domains = {"source": (given.images["source"], settings.source_anchors, settings.mu)}
+        if "labelled" in given.images:
+            domains["target"] = (given.images["labelled"], settings.target_anchors, 1 - settings.mu)
+        short = self._anchors().choose_anchors(domains, given.view, given.seed, warn=settings.pcg)
         return {"classes_short_of_anchors": short} if settings.pcg else {}
 
     def _anchors(self) -> AnchorBank:

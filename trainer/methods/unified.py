@@ -4,19 +4,17 @@ The student learns from strong views. The teacher, its running average, answers 
 """
 
 import copy
-import logging
 import math
-from collections.abc import Mapping
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from data_shards import Batch, ImageSet, View
+from data_shards import Batch
+from trainer.config import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, Section, Share
 from trainer.errors import InputError
-from trainer.methods.base import Average, Batches, Losses, Method, Need, Step, StreamName
-from trainer.methods.settings.unified import Settings
+from trainer.methods.base import Average, Batches, Given, Losses, Method, Need, Step, StreamName
 from trainer.models.classifier import Prediction
 from trainer.models.concept_embedding import ConceptEmbeddingModel
 from trainer.models.discriminator import discriminator
@@ -34,8 +32,56 @@ from trainer.objectives.supervised import (
 )
 from trainer.plumbing.memory import memory_limit
 
-_log = logging.getLogger(__name__)
+_UNSURE = (
+    "it stayed too unsure of the target to teach itself (train longer, label a few target images of every class, "
+    "or lower --unified.sureness)"
+)
 _SURENESS_RANGE = 0.15
+
+
+class Settings(Section):
+    discovered: NonNegativeInt | None = None
+    """Concepts to discover beside the labelled ones; by default as many as it takes to tell the classes apart."""
+    embedding_size: PositiveInt = 16
+    """Size of each concept's positive and negative embedding."""
+    lambda_c: NonNegativeFloat = 2.0
+    """Weight of the concept loss."""
+    lambda_swap: NonNegativeFloat = 0.5
+    """Weight of the swap loss, which makes the class follow from the concepts."""
+    lambda_d: NonNegativeFloat = 0.1
+    """Weight of relaxed alignment."""
+    tau: PositiveFloat = 0.6
+    """The student works against the discriminator while the discriminator's loss is under this."""
+    discriminator_width: PositiveInt = 128
+    """Width of the discriminator's two hidden layers."""
+    lambda_contrast: NonNegativeFloat = 0.1
+    """Weight of NT-Xent between the student's and the teacher's concept embeddings."""
+    temperature: PositiveFloat = 0.5
+    """Temperature of NT-Xent."""
+    contrast_width: PositiveInt = 256
+    """Wider concept embeddings are projected to this many numbers for NT-Xent, which all ranks exchange."""
+    lambda_class: NonNegativeFloat = 1.0
+    """Weight of the teacher's confident classes on the target."""
+    lambda_concepts: NonNegativeFloat = 1.0
+    """Weight of the teacher's concepts for those images."""
+    lambda_grounding: NonNegativeFloat = 1.0
+    """Weight of their classes' mean concepts."""
+    ramp: Share = 0.2
+    """Share of the steps over which alignment and the losses on the teacher's answers rise to their weights."""
+    threshold: Share = 0.7
+    """The probability from which the teacher counts as confident. It falls to this from 1 during the ramp."""
+    every_class: bool = False
+    """The target is known to hold every class. That is taken as known when each class has a target label."""
+    balance: PositiveFloat = 10.0
+    """With every_class: the largest factor on the odds of a class that is named too often or too seldom; 1: none."""
+    start: Share = 0.2
+    """Without every_class: share of the steps before the ramp begins."""
+    wait: NonNegativeInt = 400
+    """Without every_class: the fewest steps before the ramp begins, though never more than half the run."""
+    sureness: Share = 0.8
+    """Without every_class: adapting fades under this mean confidence on the target, and stops 0.15 under it."""
+    teacher_decay: Share = 0.99
+    """Share of the teacher that a step keeps; 0 makes it a copy of the student."""
 
 
 def _discovered(spec: ModelSpec, settings: Settings) -> int:
@@ -92,14 +138,13 @@ class Unified(Method):
         needed, optional = (Need(("train", "strong"), optional=own, true_colours=True) for own in (False, True))
         return {"source": needed, "labelled": optional, "target": optional}
 
-    def setup(self, images: Mapping[str, ImageSet], view: View, seed: int) -> dict[str, Any]:
-        self.discriminator.requires_grad_("target" in images and self.settings.lambda_d > 0)
-        if "labelled" in images:
-            self.every_class |= len(set(images["labelled"].labels)) == self.spec.classes
+    def prepare(self, given: Given) -> dict[str, Any]:
+        if given.initial_parts:
+            self.student.load_state_dict(self.model.state_dict())
+        self.discriminator.requires_grad_("target" in given.images and self.settings.lambda_d > 0)
+        if "labelled" in given.images:
+            self.every_class |= len(set(given.images["labelled"].labels)) == self.spec.classes
         return {}
-
-    def after_init(self, taken: list[str]) -> None:
-        self.student.load_state_dict(self.model.state_dict())
 
     def averages(self, step: Step) -> list[Average]:
         decay = min(self.settings.teacher_decay, step.index / (step.index + 10))  # soon forgets the random start
@@ -111,14 +156,7 @@ class Unified(Method):
 
     def held_back(self) -> str | None:
         is_unsure = not self.every_class and self.class_shares.seen[1] and self._sure() < 0.5
-        return "it stayed too unsure of the target to teach itself" if is_unsure else None
-
-    def after_run(self) -> None:
-        if self.held_back():
-            _log.warning(
-                "The model ended unsure of the target, which holds adapting back. Train longer, label a few target "
-                "images of every class (--data.labelled), or lower --unified.sureness."
-            )
+        return _UNSURE if is_unsure else None
 
     def forward(self, batches: Batches, step: Step) -> Losses:
         settings, student, rows = self.settings, self.student, len(batches["source"])

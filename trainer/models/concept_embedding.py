@@ -11,6 +11,15 @@ from trainer.models.backbones import build_backbone
 from trainer.models.classifier import Classifier, Prediction, discovered_names, replace_where
 from trainer.models.spec import ModelSpec
 
+SIZES, WIDTH = ("discovered",), "embedding_size"
+"""What methods call the settings that shape this model: those that may be left open, and its embeddings' width."""
+
+
+def sizes_in(weights: dict[str, Tensor], spec: ModelSpec) -> dict[str, int]:
+    """The `SIZES` of a stored model, which may have lost concepts since it was built. Nothing for other models."""
+    scorers = weights.get("mixer.bias")
+    return {} if scorers is None else {"discovered": max(0, len(scorers) - spec.concepts)}  # a scorer may be shared
+
 
 class ConceptMixer(nn.Module):
     """The K scorers and the mixture of equation 2, as one fused op."""

@@ -2,11 +2,16 @@
 
 from torch import nn
 
+from trainer.config import NonNegativeFloat, Section
 from trainer.methods.base import Batches, Losses, Method, Need, Step, StreamName
-from trainer.methods.settings.cbm import Settings
 from trainer.models.bottlenecks import ConceptBottleneck
 from trainer.models.spec import ModelSpec
 from trainer.objectives.supervised import accuracy, class_loss, concept_loss, concepts_of, labels_of
+
+
+class Settings(Section):
+    lambda_c: NonNegativeFloat = 5.0
+    """Weight of the concept loss."""
 
 
 class Cbm(Method):

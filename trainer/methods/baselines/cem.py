@@ -4,11 +4,20 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from trainer.collectives import gather_rows
+from trainer.config import NonNegativeFloat, PositiveInt, Section, Share
 from trainer.methods.base import Batches, Losses, Method, Need, Step, StreamName
-from trainer.methods.settings.cem import Settings
 from trainer.models.concept_embedding import ConceptEmbeddingModel, SharedMixer
 from trainer.models.spec import ModelSpec
 from trainer.objectives.supervised import accuracy, class_loss, concept_loss, concepts_of, labels_of
+
+
+class Settings(Section):
+    embedding_size: PositiveInt = 16
+    """Size of each concept's positive and negative embedding."""
+    lambda_c: NonNegativeFloat = 5.0
+    """Weight of the concept loss."""
+    randint: Share = 0.25
+    """Probability that a concept is replaced by its label throughout a batch; 0 is CEM without RandInt."""
 
 
 class CemModel(ConceptEmbeddingModel):

@@ -10,10 +10,9 @@ import torch.nn.functional as F
 from sklearn.covariance import ledoit_wolf
 from torch import Tensor, nn
 
-from data_shards import ImageSet, View
 from trainer.collectives import gather_rows
-from trainer.methods.base import Batches, Losses, Method, Need, Step, StreamName, Update
-from trainer.methods.settings.conda import Settings
+from trainer.config import NonNegativeFloat, PositiveFloat, PositiveInt, Section, Share
+from trainer.methods.base import Batches, Given, Losses, Method, Need, Step, StreamName, Update
 from trainer.models.bottlenecks import PostHocBottleneck
 from trainer.models.clip import ZeroShotHead
 from trainer.models.spec import ModelSpec
@@ -21,6 +20,27 @@ from trainer.objectives.post_hoc import Planes, elastic_net
 from trainer.objectives.supervised import at_least_float32, class_loss, labels_of
 
 _STRONGEST, _IMAGES_PER_CLASS = 10, 100
+
+
+class Settings(Section):
+    examples: PositiveInt = 50
+    """Source images with each concept, and as many without, that its SVM is fitted to."""
+    svm_c: PositiveFloat = 0.1
+    """The SVMs' C."""
+    concept_prompt: str | None = None
+    """With a CLIP or SigLIP backbone, such as "a photo of {}": each concept's vector is this text's, not an SVM's."""
+    sparsity: NonNegativeFloat = 2e-3
+    """Weight of the head's elastic net on the source."""
+    source_share: Share = 0.8
+    """Share of the steps that train the head and the probe on the source; the rest adapt."""
+    stage_updates: PositiveInt = 20
+    """Updates in each of the three stages, for every target batch."""
+    residual_concepts: PositiveInt = 5
+    """How many concepts the third stage adds."""
+    prompt: str | None = None
+    """With a CLIP or SigLIP backbone, such as "an image of {}": zero-shot labels replace the probe's where surer."""
+    stored_features: bool = False
+    """Read the evaluation view's features from the store, in place of running the backbone on training views."""
 
 
 def mahalanobis_loss(scores: Tensor, labels: Tensor, means: Tensor, precisions: Tensor) -> Tensor:
@@ -63,12 +83,11 @@ class Conda(Method):
     def backbone_images(self, batch_sizes: Mapping[str, int]) -> int:
         return 0 if self.uses_stored_features else batch_sizes["source"]
 
-    def setup(self, images: Mapping[str, ImageSet], view: View, seed: int) -> dict[str, Any]:
-        source = images["source"]
-        self.planes.read_labels(source.concepts, seed)
-        self.classmates = [
-            np.flatnonzero(source.labels == label)[:_IMAGES_PER_CLASS] for label in range(len(self.means))
-        ]
+    def prepare(self, given: Given) -> dict[str, Any]:
+        source = given.images["source"]
+        self.planes.read_labels(source.concepts, given.seed)
+        order = np.argsort(source.content_ids, kind="stable")  # so that no source domain comes first
+        self.classmates = [order[source.labels[order] == label][:_IMAGES_PER_CLASS] for label in range(len(self.means))]
         return {}
 
     def before_step(self, step: Step) -> None:

@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor, nn
 
+from trainer.config import NonNegativeFloat, PositiveInt, Section
 from trainer.methods.base import Batches, Losses, Method, Need, Step, StreamName
-from trainer.methods.settings.dann import Settings
 from trainer.models.backbones import build_backbone
 from trainer.models.classifier import BlackBox
 from trainer.models.discriminator import discriminator
@@ -12,6 +12,15 @@ from trainer.models.heads import normalised_layer
 from trainer.models.spec import ModelSpec
 from trainer.objectives.alignment import adversarial_alignment, rising
 from trainer.objectives.supervised import accuracy, class_loss, labels_of
+
+
+class Settings(Section):
+    width: PositiveInt = 256
+    """Width of the bottleneck that the classifier and the discriminator read."""
+    discriminator_width: PositiveInt = 1024
+    """Width of the discriminator's two hidden layers."""
+    lambda_d: NonNegativeFloat = 1.0
+    """The factor on the reversed gradient rises from 0 towards this."""
 
 
 class Dann(Method):

@@ -4,12 +4,18 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from trainer.config import NonNegativeFloat
 from trainer.methods.base import Batches, Losses, Step
+from trainer.methods.baselines import dann
 from trainer.methods.baselines.dann import Dann
-from trainer.methods.settings.dann_concepts import Settings as Settings
 from trainer.models.classifier import BlackBox, Prediction, replace_where
 from trainer.models.spec import ModelSpec
 from trainer.objectives.supervised import concept_loss, concepts_of
+
+
+class Settings(dann.Settings):
+    lambda_c: NonNegativeFloat = 5.0
+    """Weight of the concept loss."""
 
 
 class SideConcepts(BlackBox):

@@ -6,13 +6,26 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from trainer.config import NonNegativeFloat, PositiveInt, Section, Share
 from trainer.methods.base import Batches, Losses, Method, Need, Step, StreamName, Update
-from trainer.methods.settings.disenn import Settings
 from trainer.models.decoder import Decoder
 from trainer.models.relevance import SennModel
 from trainer.models.spec import ModelSpec
 from trainer.objectives.robustness import robustness_loss
 from trainer.objectives.supervised import accuracy, at_least_float32, class_loss, joined
+
+
+class Settings(Section):
+    concepts: PositiveInt | None = None
+    """How many concepts to discover; the default is one per class."""
+    beta: NonNegativeFloat = 4.0
+    """Weight of the KL term once the classifier has joined; before that it is 1."""
+    autoencoder_share: Share = 0.1
+    """Share of the steps in which the VAE trains alone."""
+    lambda_robustness: NonNegativeFloat = 1e-3
+    """Weight of the Jacobian term."""
+    robustness_every: PositiveInt = 1
+    """Steps between Jacobian terms."""
 
 
 class Disenn(Method):

@@ -7,14 +7,27 @@ import torch
 from torch import Tensor, nn
 
 from trainer.collectives import mean_over_ranks
+from trainer.config import NonNegativeFloat, PositiveInt, Section, Share
 from trainer.errors import InputError
 from trainer.methods.base import Batches, Losses, Method, Need, Step, StreamName, Update
-from trainer.methods.settings.mcd import Settings
 from trainer.models.backbones import build_backbone
 from trainer.models.classifier import Classifier, Prediction
 from trainer.models.heads import normalised_layer
 from trainer.models.spec import ModelSpec
 from trainer.objectives.supervised import accuracy, at_least_float32, class_loss, labels_of
+
+
+class Settings(Section):
+    width: PositiveInt = 1024
+    """Width of each head's two hidden layers."""
+    dropout: Share = 0.5
+    """Dropout before each of them."""
+    eta: NonNegativeFloat = 0.3
+    """Weight of the discrepancy; published values are 0.3 for digits and 10 to 30 for photos."""
+    balance: NonNegativeFloat = 0.03
+    """Weight of the term that spreads the target's predictions over the classes."""
+    backbone_updates: PositiveInt = 4
+    """Updates of the backbone against the discrepancy in each step."""
 
 
 class TwoHeads(Classifier):

@@ -1,15 +1,26 @@
 """A post-hoc concept bottleneck: an SVM or a text for each concept on a frozen backbone, then a sparse linear head."""
 
-from collections.abc import Mapping
 from typing import Any
 
-from data_shards import ImageSet, View
-from trainer.methods.base import Batches, Losses, Method, Need, Step, StreamName
-from trainer.methods.settings.pcbm import Settings
+from trainer.config import NonNegativeFloat, PositiveFloat, PositiveInt, Section
+from trainer.methods.base import Batches, Given, Losses, Method, Need, Step, StreamName
 from trainer.models.bottlenecks import PostHocBottleneck
 from trainer.models.spec import ModelSpec
 from trainer.objectives.post_hoc import NO_ZERO, Planes, elastic_net
 from trainer.objectives.supervised import accuracy, class_loss, labels_of
+
+
+class Settings(Section):
+    examples: PositiveInt = 50
+    """Source images with each concept, and as many without, that its SVM is fitted to."""
+    svm_c: PositiveFloat = 0.1
+    """The SVMs' C."""
+    concept_prompt: str | None = None
+    """With a CLIP or SigLIP backbone, such as "a photo of {}": each concept's vector is this text's, not an SVM's."""
+    sparsity: NonNegativeFloat = 1e-5
+    """Weight of the head's elastic net."""
+    stored_features: bool = False
+    """Read the evaluation view's features from the store, in place of running the backbone on training views."""
 
 
 class Pcbm(Method):
@@ -32,8 +43,8 @@ class Pcbm(Method):
     def streams(self) -> dict[StreamName, Need]:
         return {"source": Need()}
 
-    def setup(self, images: Mapping[str, ImageSet], view: View, seed: int) -> dict[str, Any]:
-        self.planes.read_labels(images["source"].concepts, seed)
+    def prepare(self, given: Given) -> dict[str, Any]:
+        self.planes.read_labels(given.images["source"].concepts, given.seed)
         return {}
 
     def before_step(self, step: Step) -> None:

@@ -6,13 +6,26 @@ import torch
 import torch.nn.functional as F
 
 from trainer.collectives import sum_over_ranks
+from trainer.config import NonNegativeFloat, PositiveInt, Section
 from trainer.methods.base import Batches, Losses, Method, Need, Step, StreamName
-from trainer.methods.settings.senn import Settings
 from trainer.models.decoder import Decoder
 from trainer.models.relevance import SennModel
 from trainer.models.spec import ModelSpec
 from trainer.objectives.robustness import NO_ZERO, robustness_loss
 from trainer.objectives.supervised import accuracy, at_least_float32, class_loss, joined
+
+
+class Settings(Section):
+    concepts: PositiveInt | None = None
+    """How many concepts to discover; the default is one per class."""
+    lambda_robustness: NonNegativeFloat = 1e-4
+    """Weight of the Jacobian term."""
+    robustness_every: PositiveInt = 1
+    """Steps between Jacobian terms; paper 2 uses 10 with ResNet-34."""
+    exact_jacobian: bool = False
+    """One backward pass for each class, in place of one along random signs."""
+    sparsity: NonNegativeFloat = 2e-5
+    """Weight of the concepts' L1 norm, summed over the batch."""
 
 
 class Senn(Method):

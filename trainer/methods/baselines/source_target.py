@@ -2,13 +2,18 @@
 
 from torch import nn
 
+from trainer.config import PositiveInt, Section
 from trainer.methods.base import Batches, Losses, Method, Need, Step, StreamName
-from trainer.methods.settings.source_target import Settings
 from trainer.models.backbones import build_backbone
 from trainer.models.classifier import BlackBox
 from trainer.models.heads import cosine_neck
 from trainer.models.spec import ModelSpec
 from trainer.objectives.supervised import accuracy, class_loss, joined
+
+
+class Settings(Section):
+    head_width: PositiveInt = 512
+    """Width of the layer before the cosine classifier."""
 
 
 class SourceTarget(Method):

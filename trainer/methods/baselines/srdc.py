@@ -1,6 +1,5 @@
 """SRDC: clusters the target, in the classifier's output and around learned centres, held in shape by the source."""
 
-from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -8,10 +7,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from data_shards import ImageSet, View
 from trainer.collectives import sum_over_ranks
-from trainer.methods.base import Batches, Losses, Method, Need, Step, StreamName
-from trainer.methods.settings.srdc import Settings
+from trainer.config import PositiveInt, Section, Share
+from trainer.methods.base import Batches, Given, Losses, Method, Need, Step, StreamName
 from trainer.models.backbones import build_backbone
 from trainer.models.classifier import BlackBox
 from trainer.models.heads import normalised_layer
@@ -20,6 +18,17 @@ from trainer.objectives.alignment import rising
 from trainer.objectives.supervised import accuracy, at_least_float32, class_loss, labels_of
 
 _K_MEANS_ROUNDS = 5
+
+
+class Settings(Section):
+    width: PositiveInt = 512
+    """Width of the bottleneck."""
+    epochs: PositiveInt = 20
+    """How many times in a run both domains are embedded and the target is clustered."""
+    beta: Share = 1.0
+    """After the first epoch, the share of the auxiliary distribution in the target's labels; the rest is k-means'."""
+    source_sample: PositiveInt = 20_000
+    """The source's class means come from at most this many images."""
 
 
 def class_means(features: Tensor, labels: Tensor, otherwise: Tensor) -> Tensor:
@@ -55,10 +64,12 @@ class Srdc(Method):
     def learning_rate_scales(self) -> dict[nn.Module, float]:
         return {self.centres: 0.1}
 
-    def setup(self, images: Mapping[str, ImageSet], view: View, seed: int) -> dict[str, Any]:
-        device, labels = self.centres[0].device, images["source"].labels[: self.settings.source_sample]
+    def prepare(self, given: Given) -> dict[str, Any]:
+        source = given.images["source"]
+        self.sample = np.sort(np.argsort(source.content_ids, kind="stable")[: self.settings.source_sample])
+        device, labels = self.centres[0].device, source.labels[self.sample]
         self.register_buffer("source_labels", torch.tensor(labels, device=device).long(), persistent=False)
-        self.register_buffer("clusters", torch.zeros(len(images["target"]), dtype=torch.long, device=device))
+        self.register_buffer("clusters", torch.zeros(len(given.images["target"]), dtype=torch.long, device=device))
         return {}
 
     def _embed(self, images: Tensor) -> list[Tensor]:
@@ -72,7 +83,7 @@ class Srdc(Method):
             return
         source, target = (
             step.sweep(name, lambda images: torch.cat(self._embed(images), 1), rows)
-            for name, rows in (("source", np.arange(len(self.source_labels))), ("target", None))
+            for name, rows in (("source", self.sample), ("target", None))
         )
         sizes = [*self.widths, self.spec.classes]
         with torch.autocast(source.device.type, enabled=False):

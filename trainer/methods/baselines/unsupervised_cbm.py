@@ -7,8 +7,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from trainer.collectives import from_previous_row
+from trainer.config import NonNegativeFloat, PositiveInt, Section
 from trainer.methods.base import Batches, Losses, Method, Need, Step, StreamName
-from trainer.methods.settings.unsupervised_cbm import Settings
 from trainer.models.backbones import build_backbone
 from trainer.models.classifier import discovered_names
 from trainer.models.decoder import Decoder
@@ -17,6 +17,15 @@ from trainer.models.relevance import RelevanceModel
 from trainer.models.spec import ModelSpec
 from trainer.objectives.robustness import NO_ZERO, robustness_loss
 from trainer.objectives.supervised import accuracy, at_least_float32, class_loss, joined
+
+
+class Settings(Section):
+    width: PositiveInt = 512
+    """Width of the discriminator; the relevance network's layers have twice, once and half this."""
+    lambda_match: NonNegativeFloat = 0.5
+    """Weight of the discriminator, which tells whether concepts and features are of the same image."""
+    lambda_robustness: NonNegativeFloat = 1e-3
+    """Weight of SENN's Jacobian term, taken with respect to the features."""
 
 
 class AdditionalConcepts(RelevanceModel):

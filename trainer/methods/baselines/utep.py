@@ -1,17 +1,16 @@
 """UTEP: DANN that attends to the images its discriminator is unsure of, and takes pseudo-labels from the others."""
 
-from collections.abc import Mapping
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from data_shards import ImageSet, View
 from trainer.collectives import masked_mean
-from trainer.methods.base import Batches, Losses, Step
+from trainer.config import NonNegativeFloat, PositiveInt, Share
+from trainer.methods.base import Batches, Given, Losses, Step
+from trainer.methods.baselines import dann
 from trainer.methods.baselines.dann import Dann
-from trainer.methods.settings.utep import Settings as Settings
 from trainer.models.heads import perceptron
 from trainer.models.spec import ModelSpec
 from trainer.objectives.alignment import rising, scale_gradient
@@ -19,6 +18,15 @@ from trainer.objectives.supervised import accuracy, at_least_float32, class_loss
 
 _DOMAINS = ("source", "target")
 _SWEEP_PASSES, _LIVE_PASSES = 10, 3
+
+
+class Settings(dann.Settings):
+    dropout: Share = 0.5
+    """The discriminator's dropout, by which its uncertainty is measured."""
+    epochs: PositiveInt = 20
+    """Parts of a run; before each but the first, every image's uncertainty is measured."""
+    lambda_bias: NonNegativeFloat = 0.4
+    """The weight of the squared variance rises from 0 towards this."""
 
 
 class _AlwaysDropout(nn.Dropout):
@@ -40,10 +48,10 @@ class Utep(Dann):
         layers = perceptron(settings.width, hidden, hidden, 1)
         self.discriminator = nn.Sequential(*layers[:2], drop, *layers[2:4], drop, layers[4], nn.Flatten(0))
 
-    def setup(self, images: Mapping[str, ImageSet], view: View, seed: int) -> dict[str, Any]:
+    def prepare(self, given: Given) -> dict[str, Any]:
         device = next(self.parameters()).device
         for domain in _DOMAINS:
-            self.register_buffer(f"{domain}_uncertainty", torch.zeros(len(images[domain]), device=device))
+            self.register_buffer(f"{domain}_uncertainty", torch.zeros(len(given.images[domain]), device=device))
         return {}
 
     def variance(self, features: Tensor, passes: int) -> Tensor:

@@ -4,12 +4,19 @@ from collections.abc import Mapping
 
 from torch import nn
 
+from trainer.config import Section
 from trainer.methods.base import Method, Need, Step, StreamName, Update
-from trainer.methods.settings.zero_shot import Settings
 from trainer.models.backbones import build_backbone
 from trainer.models.classifier import BlackBox
 from trainer.models.clip import DEFAULT_CLIP, ZeroShotHead
 from trainer.models.spec import ModelSpec
+
+
+class Settings(Section):
+    prompt: str = "an image of {}"
+    """The class's name takes the place of {}."""
+    stored_features: bool = False
+    """Read the images' features from the store, which other runs on this backbone and view share."""
 
 
 class ZeroShot(Method):

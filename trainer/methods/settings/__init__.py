@@ -1,1 +1,0 @@
-"""The shipped methods' settings, apart from their code, so that help and mistakes need not wait for torch."""
