@@ -20,6 +20,7 @@ def test_they_teach_only_once_they_are_proved(task):
     assert confused.seen == 32  # hopeless names are dropped early
     forced = read_class_names(names, source, unlabelled, confused, "always")  # the source shows what each name means
     assert forced.teacher(unlabelled).probabilities.argmax(1).tolist() == target.labels.tolist()
+    assert "unlike" in read_class_names(names, source, unlabelled, None, "auto", lambda: True).facts["said"]
     assert "do not describe" in read_class_names(["n1", "n2", "n3"], source, unlabelled, None, "auto").facts["said"]
 
 

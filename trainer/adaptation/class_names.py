@@ -4,7 +4,7 @@ import logging
 import math
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -72,15 +72,27 @@ def are_words(names: Sequence[str]) -> bool:
 
 
 def read_class_names(
-    names: Sequence[str], source: ImageSet | Tensor | None, target: ImageSet, words: Words, policy: str
+    names: Sequence[str],
+    source: ImageSet | Tensor | None,
+    target: ImageSet,
+    words: Words,
+    policy: str,
+    is_far: Callable[[], bool] = lambda: False,
 ) -> Names:
     """`source` is the labelled images or, if they are gone, the `meanings` that they gave."""
-    found = _read(names, source, target, words, policy)
+    found = _read(names, source, target, words, policy, is_far)
     _log.info("%s", found.facts["said"])
     return found
 
 
-def _read(names: Sequence[str], source: ImageSet | Tensor | None, target: ImageSet, words: Words, policy: str) -> Names:
+def _read(
+    names: Sequence[str],
+    source: ImageSet | Tensor | None,
+    target: ImageSet,
+    words: Words,
+    policy: str,
+    is_far: Callable[[], bool],
+) -> Names:
     def unused(reason: str, meanings: Tensor | None = None, **facts: Any) -> Names:
         return Names({"used": False, "said": f"The class names are not used: {reason}.", **facts}, meanings)
 
@@ -92,6 +104,9 @@ def _read(names: Sequence[str], source: ImageSet | Tensor | None, target: ImageS
         return unused("they were not tried on the source, whose images are gone")
     if policy == "auto" and isinstance(source, ImageSet) and _has_finer_kinds(source):
         return unused("the concept labels split the classes into finer kinds, which are safer to go by")
+    # There a trial on the source says little of the target: 76% of aerial photos were named, and 46% of satellite ones.
+    if policy == "auto" and isinstance(source, ImageSet) and is_far():
+        return unused("the images are unlike the web photos that a text model knows")
     if problem := words.problem():
         raise InputError(f"{problem} --adapt.class_names never does without it.")
     began, needed = words.seconds, _LEAST_PROOF + (1 - _LEAST_PROOF) / len(names)

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from trainer.adaptation.statistics import balancing, mean_class_accuracy, ridge_answers
 
-_NEARLY = 1.4
+_NEARLY = 1.25
 """An inner part whose error is within this factor of the backbone's own features' does nearly as well."""
 _ROWS_OF_DOUBT = 20
 """A target's spread is taken as if this many more of its rows had the source's."""

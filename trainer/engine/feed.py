@@ -54,6 +54,8 @@ class Feed:
         self.size = int(config.data.image_size)
         self.eval_view = config.views.eval.at(self.size)
         self.features: FeatureTable | None = None
+        self.peeked = np.zeros(2)
+        """The images that `peek` has computed, and their seconds."""
         self._sets = available = {name: images for name, images in splits.sets().items() if len(images)}
         self._word_concepts = splits.word_concepts
         if splits.labelled is not None and "labelled" not in needs:
@@ -103,6 +105,12 @@ class Feed:
     def expect_features(self, backbone: Backbone) -> None:
         """Until `use_features`, images that are decoded for the text model go through this backbone too."""
         self.reader.how = dataclasses.replace(self.reader.how, companion=(backbone, self.eval_view))
+
+    def peek(self, backbone: Backbone, images: ImageSet) -> Tensor:
+        """These images' features ahead of `use_features`, which then finds them in the store. All ranks call it."""
+        table = FeatureTable(backbone, self.eval_view, [images], self._feature_pass())
+        self.peeked += np.array([table.computed, table.seconds])
+        return table.of(images)
 
     def use_features(self, backbone: Backbone) -> FeatureTable:
         """From now on every view holds the stored features of the evaluation view. All ranks call it."""

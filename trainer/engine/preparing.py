@@ -67,8 +67,9 @@ def prepare_method(method: Method, feed: Feed, accelerator: Accelerator, resumed
         if not backbone.pretrained and not config.init:
             _log.warning("The backbone is frozen and has random weights. Leave backbone out, or give a pretrained one.")
         table = feed.use_features(backbone)
-        facts["features"] = {"images": len(table), "computed": table.computed, "precision": table.precision}
-        facts["images_per_second"] = table.computed / table.seconds if table.computed else 0.0
+        computed, seconds = table.computed + int(feed.peeked[0]), table.seconds + float(feed.peeked[1])
+        facts["features"] = {"images": len(table), "computed": computed, "precision": table.precision}
+        facts["images_per_second"] = computed / seconds if computed else 0.0
         return table.of
 
     if method.uses_stored_features:
@@ -83,6 +84,7 @@ def prepare_method(method: Method, feed: Feed, accelerator: Accelerator, resumed
         lambda: initial_memory(config) if not config.data.source or (config.init and not resumed) else None,
         feed.reader,
         features,
+        functools.partial(feed.peek, backbone),
         Teaching(config, launch, accelerator, feed),
     )
     facts |= method.prepare(given)

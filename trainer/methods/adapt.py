@@ -149,9 +149,14 @@ class Adapt(Method):
         images, earlier = given.images, given.source_memory()
         self.source_memory, self.keeps_head = earlier, {"backbone.whitening", "embed"} <= set(given.initial_parts)
         if "target" in images and not hasattr(self, "meanings"):
+
+            def is_far() -> bool:
+                own = read_labelled({"source": images["source"]}, given.peek, self.model.backbone.part_widths)
+                return from_first_rank(Space(own.source, own.source_kinds, own.widths).is_far)
+
             remembered = earlier.meanings if earlier and earlier.meanings.numel() else None
             source, policy = images.get("source", remembered), self.settings.class_names
-            self.names = read_class_names(self.spec.class_names, source, images["target"], given.words, policy)
+            self.names = read_class_names(self.spec.class_names, source, images["target"], given.words, policy, is_far)
         features = given.features()
         labelled = read_labelled(images, features, self.model.backbone.part_widths, earlier)
         is_copy = earlier is not None and not {"source", "labelled"} & images.keys()  # a copy of a copy would fade

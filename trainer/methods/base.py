@@ -52,6 +52,8 @@ class Given:
     """The text model."""
     features: Callable[[], Features]
     """For `uses_stored_features`: computes those that are missing, and gives the features of any of the images."""
+    peek: Features
+    """Those of a few images, ahead of `features`, so that the text model can still share their decoding."""
     teach: Callable[[Any, ImageSet], Features]
     """Trains a `SmallTeacher`, and gives its features of any of these images."""
 
