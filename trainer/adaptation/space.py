@@ -8,8 +8,8 @@ from torch import Tensor
 
 from trainer.adaptation.statistics import balancing, mean_class_accuracy, ridge_answers
 
-_NEARLY = 1.25
-"""An inner part whose error is within this factor of the backbone's own features' does nearly as well."""
+_NEARLY = 1.6
+"""An inner part does nearly as well as the backbone's own features if its odds of error are within this factor."""
 _ROWS_OF_DOUBT = 20
 """A target's spread is taken as if this many more of its rows had the source's."""
 
@@ -24,6 +24,7 @@ class Space:
         classes, parts = int(labels.max()) + 1, source.split(list(widths), 1)
         misses = torch.stack([ridge_answers(part, labels, classes) - F.one_hot(labels) for part in parts])
         self.errors = (misses.square().sum(2) * balancing(labels)).mean(1).clamp(min=1e-6)
+        self._chance = 1 - 1 / classes
         self.weights = (self.errors.min() / self.errors).square()
         spreads = torch.stack([part.var(0, correction=0).sum().sqrt().clamp(min=1e-6) for part in parts])
         self.scales = (self.weights / self.weights.norm() / spreads).repeat_interleave(labels.new_tensor(widths))
@@ -36,7 +37,8 @@ class Space:
     @property
     def is_far(self) -> bool:
         """Whether the backbone's last blocks, which know what web photos show, add little to an inner one."""
-        return len(self.errors) > 1 and bool(self.errors[1:].min() < _NEARLY * self.errors[0])
+        odds = self.errors / (self._chance - self.errors).clamp(min=1e-3)
+        return len(odds) > 1 and bool(odds[1:].min() < _NEARLY * odds[0])
 
     def held_out_accuracy(self, source: Tensor, kinds: Tensor, classes: Tensor) -> float:
         """A probe's mean class accuracy on the source, with each row left out in turn. `classes` are the kinds'."""
