@@ -1,6 +1,7 @@
 """Where in an image a concept is: gradient times activation, in the last layer whose places reach the concept.
 
 That layer is a convolutional network's last map, and in a ViT the patches as the class token last reads them.
+Where a concept rests mostly on an inner block's features, it is the block below, which all of them come from.
 """
 
 import contextlib
@@ -16,6 +17,7 @@ from torch import Tensor, nn
 
 from trainer.models.backbone import Backbone
 from trainer.models.classifier import Classifier
+from trainer.models.inner_features import blocks_of
 
 MARKED_SHARE = 0.2
 _FAINTEST, _DECIDING = 0.15, 3
@@ -31,7 +33,7 @@ class Trace:
     @torch.enable_grad()
     def __init__(self, model: Classifier, pixels: Tensor) -> None:
         self._model, self._size = model, pixels.shape[-1]
-        with _recording(model) as layers:
+        with _recording(model) as layers, _recording_inner(model.first_backbone()) as self._inner:
             self._code = model.encode(pixels.clone().requires_grad_())  # a frozen backbone would record no graph
         self._layers = sorted(layers, key=lambda layer: _as_grid(layer).shape[1] < _COARSEST_SIDE)
         self.code = self._code.detach()
@@ -42,7 +44,18 @@ class Trace:
     @torch.enable_grad()
     def map_of(self, column: int) -> np.ndarray:
         """float32 [size, size]: 1 where the image speaks most for the concept, and 0 where it does not."""
-        return _enlarged(_evidence(_unsaturated(self._model, self._code, column), self._layers), self._size)
+        concept, layers = _unsaturated(self._model, self._code, column), self._layers
+        if self._inner and concept.requires_grad and self._rests_on_inner(concept):
+            layers = [self._inner["below"], *layers]
+        return _enlarged(_evidence(concept, layers), self._size)
+
+    def _rests_on_inner(self, concept: Tensor) -> bool:
+        backbone, pooled = self._model.first_backbone(), self._inner["pooled"]
+        assert backbone.whitening is not None
+        (gradient,) = torch.autograd.grad(concept, pooled, retain_graph=True)
+        products = gradient * (F.normalize(pooled, dim=1) - backbone.whitening.centre)
+        own, *inner = (float(part.sum().abs()) for part in products.detach().split(list(backbone.part_widths), 1))
+        return sum(inner) > own
 
     @torch.no_grad()
     def deciding_concepts(self) -> list[int]:
@@ -83,6 +96,20 @@ def _recording(model: Classifier) -> Iterator[list[Tensor]]:
                     hooks.enter_context(module.register_forward_hook(record))
         yield layers
     layers += [output for outputs in recorded for output in reversed(outputs)]
+
+
+@contextlib.contextmanager
+def _recording_inner(backbone: Backbone) -> Iterator[dict[str, Tensor]]:
+    """Afterwards it holds the `pooled` features and the input of their inner block, `below`, if there is one."""
+    seen: dict[str, Tensor] = {}
+    with contextlib.ExitStack() as hooks:
+        if backbone.inner is not None and backbone.whitening is not None:
+            block = blocks_of(backbone.net)[int(backbone.inner.block) - 1]
+            hooks.enter_context(block.register_forward_pre_hook(lambda _, given: seen.update(below=given[0])))
+            hooks.enter_context(
+                backbone.whitening.register_forward_pre_hook(lambda _, given: seen.update(pooled=given[0]))
+            )
+        yield seen
 
 
 def _has_places(output: Tensor) -> bool:
