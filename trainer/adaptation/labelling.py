@@ -164,7 +164,7 @@ class Block:
         A new look that resembles one class gives just that, and there is no third class to tell it from new shares.
         """
         source = self.source
-        if source.classes > 2 or source.shots or _shares(source.counts)[self._shares(found).argmax()] > 0.4:
+        if source.classes > 2 or _shares(source.counts)[self._shares(found).argmax()] > 0.4:
             return False
         return bool(self._change(_shares(source.counts).to(found))[2] > 1)
 
