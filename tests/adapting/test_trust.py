@@ -24,8 +24,6 @@ from trainer.evaluation.pruning import pruned
 from trainer.models.concept_embedding import ConceptEmbeddingModel
 from trainer.trust.calibration import calibration_error, temperature_for
 from trainer.trust.familiarity import Familiarity
-from trainer.trust.signs import read_signs
-from trainer.trust.verdict import judge
 
 
 @pytest.fixture(scope="module")
@@ -52,24 +50,6 @@ def clusters(count, classes=6, seed=0, shift=0.0):
     return F.normalize(centres[labels] + 0.5 * noise + shift, dim=1), labels
 
 
-@pytest.mark.parametrize(
-    ("spoil", "verdict"),
-    [
-        (lambda labels: labels, "good"),
-        (lambda labels: torch.where(torch.arange(len(labels)) % 5 == 0, (labels + 1) % 6, labels), "doubtful"),
-        (lambda labels: torch.where(labels < 4, labels ^ 1, labels), "poor"),  # sure of itself, and tidy
-        (lambda labels: torch.zeros_like(labels), "poor"),
-    ],
-    ids=["right", "a fifth wrong", "clusters misnamed", "collapsed"],
-)
-def test_the_estimate_follows_the_accuracy(spoil, verdict):
-    (source, labels), (target, truth) = clusters(300), clusters(300, seed=1, shift=0.3)
-    answers = spoil(truth)
-    said = judge(read_signs(source, labels, torch.arange(6), target, answers), True, 300, 6, None)
-    assert said["verdict"] == verdict
-    assert said["accuracy_range"][0] <= (answers == truth).float().mean() <= said["accuracy_range"][1]
-
-
 def test_the_verdict_and_the_model_depend_on_no_target_label(task, settings, adapted, tmp_path, capsys):
     (tmp_path / "flat").mkdir()
     for file in task.glob("target/*/*.png"):
@@ -77,15 +57,14 @@ def test_the_verdict_and_the_model_depend_on_no_target_label(task, settings, ada
     blind = run(task, tmp_path / "run", settings | {"data.target": tmp_path / "flat", "data.test": "null"})
     assert blind["adaptation"] == metrics_of(adapted)["adaptation"]
     assert 0 < blind["adaptation"]["estimated_accuracy"] < 1
-    assert trainer.load(tmp_path / "run").description.temperature == trainer.load(adapted).description.temperature != 1
-    assert f"probably right on {blind['adaptation']['estimated_accuracy']:.0%}" in " ".join(
-        capsys.readouterr().out.split()
-    )
+    assert trainer.load(tmp_path / "run").description.temperature == trainer.load(adapted).description.temperature
+    low, high = blind["verdict"]["accuracy_range"]
+    assert f"{low:.0%} to {high:.0%}" in " ".join(capsys.readouterr().out.split())
 
 
 def test_a_method_that_never_saw_the_target_says_so_and_names_unused_classes(task, tmp_path, capsys):
     metrics = run(task, tmp_path, {"method": "source_target", "steps": 1})
-    assert not metrics["adaptation"]["adapted"] and metrics["adaptation"]["verdict"] == "poor"
+    assert not metrics["adaptation"]["adapted"] and metrics["verdict"]["verdict"] == "poor"
     model = trainer.load(tmp_path)
     unused = set(model.class_names) - {answer.label for answer in model.predict(task / "target")}
     assert set(metrics["unlabelled_target"]["never_predicted"]) == unused != set()
@@ -98,10 +77,10 @@ def test_a_few_images_get_no_number(task, tmp_path):
     assert trainer.load(tmp_path).description.temperature == 1
 
 
-def test_the_stored_model_is_as_sure_as_the_estimate_and_scored_as_such(task, adapted):
+def test_the_stored_model_is_scored_as_calibrated_and_its_test_labels_lead(task, adapted):
     model, metrics = trainer.load(adapted), metrics_of(adapted)
-    mean = np.mean([answer.confidence for answer in model.predict(task / "target")])
-    assert mean == pytest.approx(metrics["adaptation"]["estimated_accuracy"], abs=2e-3)
+    assert (model.verdict.basis, model.verdict.accuracy) == ("test", metrics["target"]["accuracy"])
+    assert metrics["verdict"]["summary"] == model.verdict.summary and "probably" not in model.verdict.summary
     again = model.evaluate(open_images(task / "test"))["calibration_error"]
     assert again == pytest.approx(metrics["target"]["calibration_error"], abs=1e-4)
 
@@ -205,7 +184,8 @@ def test_labelled_target_images_count_for_the_verdict(task, settings, tmp_path):
         settings | dict.fromkeys(("data.target", "data.test", "data.labelled"), tmp_path / "new"),
     )
     low, high = metrics["adaptation"]["accuracy_range"]
-    assert metrics["target"]["accuracy"] > 0.7 and low - 0.15 < metrics["target"]["accuracy"] < high + 0.15
+    assert 0.65 < low < metrics["target"]["accuracy"] and high > 0.9  # that is training accuracy
+    assert metrics["adaptation"]["cross_validated"]["n"] == 64 and metrics["verdict"]["basis"] == "estimate"
 
 
 def test_a_model_without_its_memory_asks_for_the_source(task, adapted, tmp_path, capsys):

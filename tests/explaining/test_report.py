@@ -18,15 +18,11 @@ from trainer.explain.examples import varied_examples
 from trainer.explain.reliance import reliance
 from trainer.explain.shift import concept_shifts
 from trainer.models.bottlenecks import ConceptBottleneck
+from trainer.storage.model import Verdict
 from trainer.storage.names import Suggestion, write_suggestions
 
 FINDINGS = {
     "adaptation": {
-        "verdict": "doubtful",
-        "summary": "It <i>may</i> have adapted.",
-        "advice": "Label some images.",
-        "estimated_accuracy": 0.71,
-        "accuracy_range": [0.6, 0.8],
         "class_names": {"said": "The class names did not teach."},
     },
     "words": {"text_model": "a/reader", "warnings": [f"{AWKWARD_CONCEPT} separates nothing."]},
@@ -100,9 +96,11 @@ def test_a_black_box_without_test_labels_gets_what_applies(runs, tmp_path):
     assert headings == [f"Verdict: {verdict}", "How well it does", "Did it adapt?"]
 
 
-def test_the_runs_findings_are_shown_as_text(browser, run_with_findings, tmp_path):
+def test_the_runs_findings_are_shown_as_text(browser, run_with_findings, tmp_path, monkeypatch):
     predictor = trainer.load(run_with_findings)
     predictor.description.spec = dataclasses.replace(predictor.description.spec, word_concepts=("curl",))
+    said = {"summary": "It <i>may</i> have adapted.", "advice": "Label some images.", "accuracy_range": (0.6, 0.8)}
+    predictor.description.verdict = Verdict(verdict="doubtful", estimated_accuracy=0.71, **said)
     discovered = predictor.concept_names[-1]
     offers = {discovered: Suggestion(name=AWKWARD_CONCEPT, fit=0.875)}
     write_suggestions(predictor.folder, predictor.description.weights_sha256, offers)
@@ -111,7 +109,7 @@ def test_the_runs_findings_are_shown_as_text(browser, run_with_findings, tmp_pat
     page.goto((tmp_path / "report.html").as_uri())
 
     verdict = page.inner_text("h1 + section")
-    assert all(part in verdict for part in ("doubtful", "71%", "60% to 80%", "<i>may</i>", "Label some images."))
+    assert f"{metrics_of(run_with_findings)['target']['accuracy']:.1%} of 22 test" in verdict and "<i>" not in verdict
     assert AWKWARD_CLASS in page.inner_text("#never-predicted") and AWKWARD_CONCEPT in page.inner_text("#word-warnings")
     assert "a/reader" in page.inner_text("#words") and "did not teach" in page.inner_text("main")
     assert "conceptshift name RUN --accept" in page.inner_text("main")
@@ -119,6 +117,12 @@ def test_the_runs_findings_are_shown_as_text(browser, run_with_findings, tmp_pat
         places = page.locator(f".name:text-is('{name}')")
         marks = places.evaluate_all("names => names.map(name => name.nextElementSibling?.textContent)")
         assert len(marks) > 1 and set(marks) == {mark}
+
+    monkeypatch.setattr(report, "results", lambda *_: None)  # as without test labels
+    predictor.report(tmp_path / "estimated.html")
+    page.goto((tmp_path / "estimated.html").as_uri())
+    verdict = page.inner_text("h1 + section")
+    assert all(part in verdict for part in ("doubtful", "71%", "60% to 80%", "<i>may</i>", "Label some images."))
 
 
 def test_a_run_without_source_images_and_a_verdict_about_other_images(
@@ -132,7 +136,7 @@ def test_a_run_without_source_images_and_a_verdict_about_other_images(
     trainer.load(run_with_findings).report(tmp_path / "report.html", target=str(awkward_task / "test"))
     text = (tmp_path / "report.html").read_text()
     assert "Without source images" in text and "<b>Target</b>" in text and "<b>Source</b>" not in text
-    assert "Verdict" not in text and "never predicted" not in text and "did not teach" in text
+    assert "an estimate" not in text and "never predicted" not in text and "did not teach" in text
 
 
 def test_a_shift_is_a_change_within_classes_and_not_of_their_shares():

@@ -15,7 +15,7 @@ def test_the_model_has_the_runs_verdict_and_gives_its_scores(task, tmp_path):
     (tmp_path / "table.csv").write_text("class,form\nzero,round\none,thin\ntwo,bent\nthree,bent\n")
     metrics = run(task, tmp_path / "run", {"data.concepts": tmp_path / "table.csv"})
     model = trainer.load(shutil.copytree(tmp_path / "run/model", tmp_path / "handed"))
-    assert model.verdict.summary == metrics["adaptation"]["summary"] and model.categories
+    assert model.verdict.summary == metrics["verdict"]["summary"] and model.categories
     scores = model.evaluate(model.image_set(task / "test", concepts=tmp_path / "table.csv"))
     for name in ("accuracy", "calibration_error", "concept_auc", "concept_f1"):
         assert scores[name] == pytest.approx(metrics["target"][name], abs=1e-5)

@@ -34,6 +34,10 @@ def test_an_audit_measures_recalibrates_and_travels(run_dir, new_images, tmp_pat
     assert np.mean([answer.confidence for answer in answers]) == pytest.approx(right.mean(), abs=0.02)
     assert (handed.verdict.basis, handed.verdict.accuracy) == ("audit", right.mean())
 
+    assert command("report", run_dir, "--out", tmp_path / "report.html") == 0
+    top = (tmp_path / "report.html").read_text().partition("</section>")[0]
+    assert f"{right.mean():.1%} of 100 audited" in top and "100 images of first" in top and "estimate" not in top
+
     assert command("export", handed.folder, "--out", tmp_path / "model.pt2") == 0
     assert command("predict", handed.folder, *files, "--max-error=0.1", "--out", tmp_path / "out.csv") == 0
     extra = {"conceptshift.json": ""}
@@ -149,3 +153,14 @@ def test_an_edited_audit_is_refused(run_dir, new_images):
     file.write_text(json.dumps(json.loads(file.read_text()) | {"accuracy": 0.999}))
     with pytest.raises(trainer.InputError, match="damaged or was edited"):
         trainer.load(run_dir)
+
+
+def test_an_audit_lasts_as_long_as_its_weights(run_dir, new_images, capsys):
+    audit(run_dir, new_images / "first", 30)
+    found, again = metrics_of(run_dir), ("train", "--config", run_dir / "config.yaml", "--run_dir", run_dir)
+    assert command(*again) == 0 and "30 audited images" in " ".join(
+        capsys.readouterr().out.split("Finished")[1].split()
+    )
+    assert (metrics_of(run_dir)["audit"], metrics_of(run_dir)["verdict"]) == (found["audit"], found["verdict"])
+    assert command(*again, "--steps=81") == 0 and "audit" not in metrics_of(run_dir)
+    assert trainer.load(run_dir).verdict.basis != "audit" and "changed since its audit" in capsys.readouterr().err

@@ -47,7 +47,7 @@ def draw_audit(
     # RandomState's streams are frozen across NumPy versions. A model trained again gets the same sample.
     order = np.random.RandomState(seed % 2**32).permutation(len(ids))
     drawn = images.subset(rows[order[is_free[order]][:count]])
-    name = name_of_set([pack.manifest.origin for pack in images.packs])
+    name = name_of_set([f"/{pack.manifest.origin}" for pack in images.packs])  # only its last part
     draw = Draw(images=name, sheet=str(out.absolute()), ids=drawn.content_ids.tolist(), left_out=int(is_used.sum()))
     samples.draws = [*(other for other in samples.draws if other != draw), draw]
     write_samples(model.run_dir, samples)

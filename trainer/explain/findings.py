@@ -1,9 +1,14 @@
 """What a run wrote about itself in metrics.json. Every part may be absent."""
 
+from typing import Any
+
 from pydantic import BaseModel, ValidationError
 
 from trainer.errors import InputError
 from trainer.prediction.model import StoredModel
+from trainer.storage.evidence import Evidence, evidence_of
+from trainer.storage.model import Verdict
+from trainer.trust.grading import Situation
 
 
 class _ClassNames(BaseModel):
@@ -37,11 +42,6 @@ class _Domains(BaseModel):
 
 
 class _Adaptation(BaseModel):
-    verdict: str | None = None
-    summary: str | None = None
-    advice: str | None = None
-    estimated_accuracy: float | None = None
-    accuracy_range: tuple[float, float] | None = None
     class_names: _ClassNames | None = None
     tuned: _Tuned | None = None
     source_accuracy: float | None = None
@@ -59,21 +59,33 @@ class _UnlabelledTarget(BaseModel):
 
 
 class Findings(BaseModel):
+    evidence: Evidence
+    situation: Situation
     selected_step: int | None = None
     adaptation: _Adaptation = _Adaptation()
     words: _Words = _Words()
     unlabelled_target: _UnlabelledTarget = _UnlabelledTarget()
 
+    def verdict_beside(self, scores: dict[str, Any] | None, protocol: dict[str, Any]) -> Verdict | None:
+        """An audit leads, then the report's own test images, and then whatever the run found."""
+        stored, tested = self.evidence.verdict, Verdict.of_test(scores, protocol, self.situation)
+        is_same = stored and tested and (stored.n, stored.accuracy) == (tested.n, tested.accuracy)
+        return stored if self.evidence.audit or is_same or not tested else tested
+
 
 def read_findings(predictor: StoredModel, target_is_the_runs: bool) -> Findings:
     """Without what was found about other images, or about the weights of another step."""
     file = predictor.run_dir / "metrics.json"
+    evidence = evidence_of(predictor.description)
+    own: dict[str, Any] = {"evidence": evidence, "situation": predictor.description.situation}
     try:
-        alone = {"adaptation": predictor.verdict.model_dump() if predictor.verdict else {}}
-        findings = Findings.model_validate(predictor.metrics if predictor.has_run and file.is_file() else alone)
+        metrics = predictor.metrics if predictor.has_run and file.is_file() else {}
+        findings = Findings.model_validate(metrics | own)
     except ValidationError as error:
         place = ".".join(map(str, error.errors()[0]["loc"]))
         raise InputError(f"{file} is damaged at {place}. Restore it, or remove it to report without it.") from error
     if target_is_the_runs and findings.selected_step in (None, predictor.description.step):
         return findings
-    return Findings(words=findings.words, adaptation=_Adaptation(class_names=findings.adaptation.class_names))
+    if not target_is_the_runs and not evidence.audit:  # an audit names its own images
+        evidence.verdict = None
+    return Findings(words=findings.words, adaptation=_Adaptation(class_names=findings.adaptation.class_names), **own)

@@ -15,8 +15,10 @@ from trainer.finishing.review import Findings, Review
 from trainer.finishing.summary import summary
 from trainer.plumbing.files import write_json
 from trainer.prediction.model import StoredModel
+from trainer.storage.audit import read_audit
+from trainer.storage.evidence import in_metrics
 from trainer.storage.extras import FAMILIAR, MEMORY, save_with_extras
-from trainer.storage.model import Description, Verdict, describe_model, find_model
+from trainer.storage.model import Description, Verdict, describe_model, find_model, save_description, with_audit
 from trainer.storage.names import read_names, read_suggestions, write_names
 
 
@@ -28,7 +30,7 @@ def write_results(loop: Loop, splits: Splits, facts: dict[str, Any]) -> dict[str
     weights = loop.stepper.weights(method.model) if config.select == "last" else selection.weights
     if rank() != 0:
         return None
-    chosen = dict(selection.chosen)
+    chosen, folder = dict(selection.chosen), Path(config.run_dir, "model")
     description = describe_model(config, method, splits, chosen.pop("step"), loop.step)
     findings = _store_model(loop, splits, description, weights, facts.get("adaptation", {}))
     if selection.test_name in chosen:
@@ -43,6 +45,10 @@ def write_results(loop: Loop, splits: Splits, facts: dict[str, Any]) -> dict[str
     metrics |= {"selected_by": config.select, "selected_step": description.step, **chosen}
     if findings.adaptation:
         metrics["adaptation"] = metrics.get("adaptation", {}) | findings.adaptation
+    if verdict := Verdict.of_test(chosen.get(selection.test_name), splits.protocol, findings.situation):
+        description.verdict = verdict
+        save_description(folder, description)
+    metrics |= in_metrics(with_audit(description, read_audit(folder, description.weights_sha256)))
     if findings.dropped:
         metrics["merged_concepts"] = findings.dropped
     if tested := [scores for scores in selection.history if selection.test_name in scores]:

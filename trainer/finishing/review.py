@@ -1,4 +1,4 @@
-"""Tidies the finished model's concepts, judges it and calibrates it: on the first rank, and by no target label."""
+"""Tidies the finished model's concepts, judges it and calibrates it: on the first rank, and by no test label."""
 
 import logging
 from dataclasses import dataclass, field
@@ -12,6 +12,7 @@ from torch import Tensor
 from data_shards import ImageSet
 from trainer.adaptation.kinds import fair_sample, find_kinds, sample_size, some_of_each
 from trainer.adaptation.labelled import nearest_kinds
+from trainer.adaptation.space import Space
 from trainer.adaptation.statistics import class_sums
 from trainer.data.splits import Splits
 from trainer.engine.feed import Feed
@@ -25,18 +26,22 @@ from trainer.models.categories import with_one_value_a_column
 from trainer.models.concept_embedding import ConceptEmbeddingModel
 from trainer.storage.model import Description, rebuild_model
 from trainer.storage.names import read_names
-from trainer.trust.calibration import temperature_for
+from trainer.trust.calibration import temperature_from_estimate
+from trainer.trust.cross_validation import cross_validated
+from trainer.trust.estimate import Estimate, Fit, with_labels
 from trainer.trust.familiarity import Familiarity
-from trainer.trust.signs import read_signs
-from trainer.trust.verdict import FEWEST_IMAGES, Situation, judge
+from trainer.trust.grading import Situation
+from trainer.trust.signals import kind_of_features, read_signals
+from trainer.trust.verdict import FEWEST_IMAGES, judge
 
 _log = logging.getLogger(__name__)
-_FEWEST_OF_A_KIND, _MOST_SURE = 10, 0.995
+_FEWEST_OF_A_KIND = 10
 
 
 @dataclass
 class Findings:
     weights: dict[str, Tensor]
+    situation: Situation
     familiarity: Familiarity | None = None
     adaptation: dict[str, Any] = field(default_factory=dict)
     never_predicted: list[str] = field(default_factory=list)
@@ -54,7 +59,11 @@ class Review:
     @torch.no_grad()
     def of(self, weights: dict[str, Tensor], may_change: bool, adaptation: dict[str, Any]) -> Findings:
         """`adaptation` is what the method has said of it."""
-        description, findings, device = self.description, Findings(weights), self.feed.launch.device
+        description, findings, device = (
+            self.description,
+            Findings(weights, self._situation(adaptation)),
+            self.feed.launch.device,
+        )
         self.model = rebuild_model(description, weights, self.folder, description.method).to(device)
         source, kinds, classes = self._with_shots(*self._source())
         images = self.splits.target and fair_sample(self.splits.target, self.size)
@@ -71,13 +80,17 @@ class Review:
         findings.familiarity = Familiarity.of(source.unit, classes[kinds], seen.unit, answers, count, ids)
         if target:
             findings.never_predicted = never_predicted(target.logits.numpy(), description.spec.class_names)
-            findings.adaptation = self._judge(source, kinds, classes, target, adaptation)
+            estimate = self._judge(findings, source, kinds, classes, target)
             if images and len(self.splits.source):
                 names = description.spec.class_names
                 findings.adaptation["domains"] = differences(self.splits.source, images, answers.numpy(), names)
-            if may_change and findings.adaptation["verdict"] != "cannot tell" and self.model.logit_layers():
-                aim = min(findings.adaptation["estimated_accuracy"], _MOST_SURE)
-                description.temperature = temperature_for(target.logits.numpy(), max(aim, 1.2 / count))
+            if (
+                may_change
+                and estimate
+                and findings.adaptation["verdict"] != "cannot tell"
+                and self.model.logit_layers()
+            ):
+                description.temperature = temperature_from_estimate(target.logits.numpy(), estimate)
                 self.model.divide_logits(description.temperature)
         if (test := self.splits.test) and (is_changed or description.temperature != 1):
             outputs = outputs_of(self.model, self.feed.pass_over(test, self.feed.eval_view, across_ranks=False))
@@ -133,17 +146,49 @@ class Review:
             changed = {name: value.cpu().clone() for name, value in state if not name.startswith("backbone.")}
             findings.weights = findings.weights | changed
 
-    def _judge(
-        self, source: Look, kinds: Tensor, classes: Tensor, target: Look, said: dict[str, Any]
-    ) -> dict[str, Any]:
-        method, count, signs = self.method, len(target.unit), None
+    def _judge(self, findings: Findings, source: Look, kinds: Tensor, classes: Tensor, target: Look) -> Estimate | None:
+        method, count, estimate, labels = self.method, len(target.unit), None, 0
         if count >= FEWEST_IMAGES and len(kinds.unique()) > 1:
-            answers, hints = target.logits.argmax(1), method.target_hints()
-            signs = read_signs(source.unit, kinds, classes, target.unit, answers, hints, self._known())
-        held_back = method.held_back() if self.feed.streams.keys() - {"source"} else "the method never saw the target"
-        frozen = not any(weight.requires_grad for name, weight in method.named_parameters() if "backbone." in name)
-        taught_by = said.get("teachers", [])
-        had = Situation(
-            bool(self.splits.labelled), bool(method.spec.concepts), taught_by == ["probe"], said.get("source_accuracy")
+            widths, is_frozen = list(self.model.first_backbone().part_widths), findings.situation.is_frozen
+            widths = widths if sum(widths) == source.unit.shape[1] else [source.unit.shape[1]]
+            space, known = Space(source.unit, kinds, widths), self._known()
+            ours, theirs = source.unit.split(widths, 1), target.unit.split(widths, 1)
+            given = target.logits.argmax(1), method.target_hints(), known
+            signals = read_signals(kind_of_features(space, is_frozen), ours, kinds, classes, theirs, *given)
+            estimate, findings.adaptation = Fit().estimate(signals, count), {"signals": signals._asdict()}
+            if known is not None and is_frozen:  # a trained backbone has seen every fold
+                accuracy, labels = self._cross_validate(space, source.unit, classes[kinds], target, known)
+                estimate = with_labels(estimate, accuracy, labels)
+                findings.adaptation["cross_validated"] = {"accuracy": accuracy, "n": labels}
+        reason = method.held_back() if self.feed.streams.keys() - {"source"} else "the method never saw the target"
+        findings.adaptation |= judge(estimate, count, method.spec.classes, reason, findings.situation, labels)
+        return estimate
+
+    def _cross_validate(
+        self, space: Space, rows: Tensor, labels: Tensor, target: Look, known: Tensor
+    ) -> tuple[float, int]:
+        """`rows` and their `labels` end with the labelled target images. Also returns how many of those it scored."""
+        assert self.splits.labelled is not None
+        shots, unit, teachers = (
+            min(len(self.splits.labelled), self.size),
+            target.unit,
+            [*self.method.target_hints().values()],
         )
-        return judge(signs, frozen, count, method.spec.classes, held_back, had)
+        if 2 * (known >= 0).sum() < shots:  # they lie outside the sample, where no teacher has answered
+            unit, known, teachers = (
+                torch.cat([unit[known < 0], rows[-shots:]]),
+                torch.cat([known[known < 0], labels[-shots:]]),
+                [],
+            )
+        accuracy = cross_validated(space, rows[:-shots], labels[:-shots], unit, target.logits, known, teachers)
+        return accuracy, int((known >= 0).sum())
+
+    def _situation(self, said: dict[str, Any]) -> Situation:
+        method = self.method
+        return Situation(
+            is_frozen=not any(own.requires_grad for name, own in method.named_parameters() if "backbone." in name),
+            has_labels=bool(self.splits.labelled),
+            has_concepts=bool(method.spec.concepts),
+            could_read_names=said.get("teachers") == ["probe"],
+            source_accuracy=said.get("source_accuracy"),
+        )

@@ -22,7 +22,7 @@ def summary(metrics: dict[str, Any], test_name: str, run_dir: Path) -> str:
             rows.append(("warning", "Every test image also trained the model, so this says nothing about new images."))
         elif left_out := protocol.get("test_images_left_out"):
             rows.append(("left out", f"{left_out:,} test images, which also trained the model"))
-    else:
+    elif "audit" not in metrics:
         rows.append(("target accuracy", "not measured: data.test is not set"))
     method = ["--method", metrics["method"]] * is_users_method(metrics["method"])
     rows.append(("curves", f"tensorboard --logdir {shlex.quote(str(run_dir))}"))
@@ -76,7 +76,9 @@ def _judgements(metrics: dict[str, Any]) -> list[tuple[str, str]]:
         )
     if "domains" in adaptation:
         rows.append(("domains", adaptation["domains"]["said"]))
-    if "verdict" in adaptation:
-        rows.append(("verdict", f"{adaptation['verdict'].capitalize()}. {adaptation['summary']}"))
-        rows.append(("what to do", adaptation["advice"]))
+    if verdict := metrics.get("verdict"):
+        if verdict["basis"] != "estimate" and adaptation.get("not_adapted_because"):
+            rows.append(("adaptation", f"It did not adapt: {adaptation['not_adapted_because']}."))
+        said = [f"{verdict['verdict'].capitalize()}.", verdict["summary"], *metrics.get("audit", {}).get("caveats", [])]
+        rows += [("verdict", " ".join(said)), ("what to do", verdict["advice"])]
     return rows

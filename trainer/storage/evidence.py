@@ -32,7 +32,7 @@ class Evidence(BaseModel):
         return rows + self.details()
 
     def details(self) -> list[tuple[str, str]]:
-        rows = [("Audit", "none")]
+        rows = []
         if audit := self.audit:
             rows = [("Audit", " ".join([f"{audit.n:,} images of {audit.images}, on {audit.date}.", *audit.caveats]))]
             rows.append(("Abstention", abstention_in_words(audit.thresholds)))

@@ -30,7 +30,8 @@ from trainer.storage.audit import AUDIT, Audit, read_audit
 from trainer.storage.image_hashes import read_hashes, write_hashes
 from trainer.storage.names import NAMES, read_names, write_names
 from trainer.storage.starting_files import starting_checksums
-from trainer.trust.grading import measured
+from trainer.trust.grading import Situation, measured
+from trainer.trust.intervals import interval
 
 FORMAT_VERSION = 4  # earlier ones lack fields whose defaults say what they mean, and version 1 the checksums
 WEIGHTS, DESCRIPTION = "model.safetensors", "model.json"
@@ -58,6 +59,15 @@ class Verdict(BaseModel):
     def of(cls, adaptation: Mapping[str, Any]) -> Self | None:
         """From what metrics.json calls `adaptation`."""
         return cls.model_validate(adaptation) if adaptation.get("verdict") else None
+
+    @classmethod
+    def of_test(cls, scores: Mapping[str, Any] | None, protocol: Mapping[str, Any], had: Situation) -> Self | None:
+        """None without test images, or if they all trained the model."""
+        if not scores or protocol.get("training_accuracy"):
+            return None
+        accuracy, n, overlap = scores["accuracy"], scores["n"], protocol.get("test_overlap")
+        caveat = f"The labels of {overlap:,} of them also trained or chose it." if overlap else ""
+        return cls.of(measured("test", accuracy, interval(round(accuracy * n), n), n, had, caveat))
 
 
 class Description(BaseModel):
@@ -116,6 +126,10 @@ class Description(BaseModel):
         """The hashes of all images whose labels are known to have trained or chosen the model."""
         others = np.frombuffer(self.source_images + self.inherited_images, np.uint64)
         return np.concatenate([np.array(self.few_shot_images, np.uint64), others])
+
+    @property
+    def situation(self) -> Situation:
+        return Situation(self.stored_features, bool(self.few_shot_count or self.few_shot_images))
 
     @property
     def word_concepts(self) -> tuple[str, ...]:
@@ -243,7 +257,7 @@ def weights_checksum(folder: Path, description: Description) -> str:
 def with_audit(description: Description, audit: Audit | None) -> Description:
     if audit is None:
         return description
-    verdict = Verdict.of(measured("audit", audit.accuracy, audit.interval, audit.n))
+    verdict = Verdict.of(measured("audit", audit.accuracy, audit.interval, audit.n, description.situation))
     return description.model_copy(update={"audit": audit, "verdict": verdict, "temperature": audit.temperature})
 
 

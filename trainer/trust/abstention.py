@@ -6,7 +6,7 @@ Both go by differences of logits. A temperature cannot reorder those, so the sam
 import math
 
 import numpy as np
-from scipy.stats import binom
+from scipy.special import bdtr
 
 RISK = 0.1
 """The chance of an audit so lucky that its threshold lets more errors through than was asked."""
@@ -44,7 +44,7 @@ def least_margin(margins: np.ndarray, right: np.ndarray, max_error: float) -> fl
     for size in sorted({*starts, *steps}):
         risk += RISK / len(starts) if size in starts else 0
         accepted = int((margins > thresholds[size]).sum())  # fewer than `size` where margins are equal
-        if risk and binom.cdf(errors[accepted], accepted, max_error) <= risk:
+        if risk and bdtr(errors[accepted], accepted, max_error) <= risk:
             found = float(thresholds[size])
         else:
             risk = 0.0

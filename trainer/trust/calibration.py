@@ -4,6 +4,8 @@ import numpy as np
 from scipy.optimize import brentq
 from scipy.special import softmax
 
+from trainer.trust.estimate import Estimate, harmless_confidence
+
 _BINS, _WIDEST = 15, 3.0
 
 
@@ -17,6 +19,13 @@ def calibration_error(probabilities: np.ndarray, labels: np.ndarray) -> float:
 def temperature_from_labels(logits: np.ndarray, labels: np.ndarray) -> float:
     """Makes the mean confidence the accuracy on this random sample, which is taken to be neither 0 nor 1."""
     return temperature_for(logits, ((logits.argmax(1) == labels).sum() + 0.5) / (len(labels) + 1))
+
+
+def temperature_from_estimate(logits: np.ndarray, estimate: Estimate) -> float:
+    """1 if the mean confidence is in the estimate's range, since the model may then know better."""
+    confidence = float(softmax(logits.astype(np.float64), axis=1).max(1).mean())
+    aim = harmless_confidence(confidence, estimate)
+    return 1.0 if aim == confidence else temperature_for(logits, max(aim, 1.2 / logits.shape[1]))
 
 
 def temperature_for(logits: np.ndarray, accuracy: float) -> float:

@@ -7,7 +7,7 @@ batch only as a running sum.
 from typing import NamedTuple, Self
 
 import numpy as np
-from scipy.stats import f
+from scipy.special import fdtrc
 
 FEWEST_IMAGES = 10
 FALSE_ALARMS = 0.01
@@ -39,4 +39,4 @@ class Reference(NamedTuple):
         """The chance that so many images of the same kind have a mean at least this far away."""
         by_chance = self.variance * (1 / images + 1 / self.images)
         ratio = float(((mean - self.mean) ** 2).sum()) / by_chance
-        return float(f.sf(ratio, self.dimensions, self.dimensions * (self.images - 1)))
+        return float(fdtrc(self.dimensions, self.dimensions * (self.images - 1), ratio))

@@ -2,7 +2,7 @@
 
 import bisect
 
-from scipy.stats import beta
+from scipy.special import betaincinv
 
 LEVEL = 0.95
 MOST_LABELS = 1_000_000
@@ -11,8 +11,8 @@ MOST_LABELS = 1_000_000
 def interval(right: float, labelled: int, skipped: int = 0, level: float = LEVEL) -> tuple[float, float]:
     """Clopper and Pearson's. The `skipped` images may be the hard ones, so it holds whatever their labels are."""
     tail, wrong = (1 - level) / 2, labelled - right
-    low = beta.ppf(tail, right, wrong + skipped + 1) if right else 0.0
-    high = beta.ppf(1 - tail, right + skipped + 1, wrong) if wrong else 1.0
+    low = betaincinv(right, wrong + skipped + 1, tail) if right else 0.0
+    high = betaincinv(right + skipped + 1, wrong, 1 - tail) if wrong else 1.0
     return float(low), float(high)
 
 
