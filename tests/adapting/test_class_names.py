@@ -26,6 +26,9 @@ def test_they_teach_only_once_they_are_proved(task):
 
 def test_their_trial_does_not_depend_on_the_order_of_the_domains():
     class Recording(Knowing):
+        def read_ahead(self, images):
+            self.images(images)
+
         def images(self, images):
             asked.append(images.content_ids.tolist())
             return super().images(images)

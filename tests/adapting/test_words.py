@@ -37,6 +37,9 @@ class Knowing:
     def problem(self):
         return None
 
+    def read_ahead(self, images):
+        self.images(images)
+
     def images(self, images):
         self.seen += len(images)
         noise = torch.randn(len(images), 5, generator=torch.Generator().manual_seed(0))

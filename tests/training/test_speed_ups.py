@@ -18,11 +18,11 @@ from trainer.recipes.loading import load_config
 GPU = Launch(0, 1, torch.device("cuda"), "bf16", deepspeed=False)
 
 
-def choices(task, settings, launch=GPU, first_step=0, ran_with=None):
+def choices(task, settings, launch=GPU, ran_with=None):
     config = load_config(flags(task, "unused", settings))
     method = build_method(config, open_splits(config.data, needs_concept_labels=False))
     return (
-        speed_ups.captures(config, launch, method, first_step),
+        speed_ups.captures(config, launch, method),
         speed_ups.compiles(config, launch, method, 2 * config.batch_size, ran_with),
     )
 
@@ -35,7 +35,6 @@ def test_operations_are_counted_as_published():
 def test_only_a_long_run_on_a_gpu_is_captured_and_only_a_very_long_one_compiled(task):
     assert choices(task, {"steps": 100}) == (False, False)
     assert choices(task, {"steps": 2000}) == (True, False)
-    assert choices(task, {"steps": 2000}, first_step=1990) == (False, False)
     assert choices(task, {"steps": 10**10}) == (True, True)
     assert choices(task, {"steps": 10**10, "graph": False, "compile": False}) == (False, False)
     assert choices(task, {"steps": 10**10}, dataclasses.replace(GPU, device=torch.device("cpu"))) == (False, False)

@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from data_shards import ImageSet
-from trainer.adaptation.kinds import blocks_of, find_kinds, some_of_each
+from trainer.adaptation.kinds import find_kinds, some_of_each
 from trainer.adaptation.labelling import Hints, Teacher
 from trainer.errors import InputError
 
@@ -42,6 +42,8 @@ class Words(Protocol):
 
     def problem(self) -> str | None:
         """Why the model cannot be had, if it cannot."""
+
+    def read_ahead(self, images: ImageSet) -> None: ...
 
     def images(self, images: ImageSet) -> Tensor: ...
 
@@ -127,8 +129,7 @@ def _read(
         features = words.images(images)
         return Hints((features @ prompts.T).softmax(1) @ meant, features, _WEIGHT)
 
-    for block in blocks_of(target):  # into the store now, while one decoding can serve the backbone too
-        words.images(target.subset(block))
+    words.read_ahead(target)  # now, while one decoding can serve the backbone too
     said = f"The class names teach too: {proof}. {_cost(words.seconds - began)}."
     return Names(
         {"used": True, "said": said, "source_accuracy": accuracy, "seconds": words.seconds - began}, meanings, ask

@@ -78,6 +78,7 @@ class StopRequests:
 
     def __init__(self, timeout: int) -> None:
         self._asked = self._agreed = 0
+        self._acknowledged = False
         self._file = _stop_file() if rank() == 0 else None
         self._next_look = 0.0
         # torchrun's workers outlive a launcher that is killed outright, and would keep the run folder locked.
@@ -97,7 +98,7 @@ class StopRequests:
         return self
 
     def __exit__(self, error_type: object, *_: object) -> None:
-        if not self._agreed:  # or the other ranks could see the file before the first has removed it
+        if not self._acknowledged:  # or the other ranks could see the file before the first has removed it
             _stepping.clear()
         for number, handler in self._handlers.items():
             signal.signal(number, handler)
@@ -127,6 +128,7 @@ class StopRequests:
 
     def acknowledge(self) -> int:
         """Call once the checkpoint is safe; returns the exit status. Removing the file tells its maker so."""
+        self._acknowledged = True
         if self._agreed != _BY_FILE:
             return 128 + self._agreed
         if self._file is not None:

@@ -102,7 +102,7 @@ def make_stepper(method: Method, feed: Feed, accelerator: Accelerator, resumed: 
         for backbone in (module for module in method.modules() if isinstance(module, Timm)):
             speed_up_small_maps(backbone)
     kind: type[Stepper] = UpdatesStepper if has_own_updates(method) else Stepper
-    if speed_ups.captures(config, launch, method, resumed.step if resumed else 0):
+    if speed_ups.captures(config, launch, method):
         kind = GraphStepper
     elif launch.deepspeed:
         from trainer.engine.zero import ZeroStepper

@@ -29,10 +29,10 @@ def refuse_the_impossible(config: Config, launch: Launch, method: Method) -> Non
             raise InputError(f"{setting}: {reason}. Leave {setting} out.")
 
 
-def captures(config: Config, launch: Launch, method: Method, first_step: int) -> bool:
+def captures(config: Config, launch: Launch, method: Method) -> bool:
     if config.graph != "auto":
         return config.graph
-    repays = launch.device.type == "cuda" and config.steps - first_step >= STEPS_THAT_REPAY_CAPTURE
+    repays = launch.device.type == "cuda" and config.steps >= STEPS_THAT_REPAY_CAPTURE
     return repays and _is_possible("graph", _against_capture(config, launch, method))
 
 

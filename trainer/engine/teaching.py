@@ -54,10 +54,13 @@ class Teaching:
     def __call__(self, teacher: SmallTeacher, images: ImageSet) -> Callable[[ImageSet], Tensor]:
         """All ranks call it. Returns the trained teacher's features of any of these images."""
         first_weights = hashlib.sha256(save(_plain(teacher.model.state_dict()))).hexdigest()
-        name = json_digest([FORMAT, teacher.lesson(), first_weights, self.config.seed, self.launch.precision])[:24]
+        name = json_digest(
+            [FORMAT, teacher.lesson(self._batch_size), first_weights, self.config.seed, self.launch.precision]
+        )[:24]
         name, folder = from_first_rank(name), cache_folder() / "teachers"
         weights = from_first_rank(_stored(folder, name) if self.launch.rank == 0 else None)
         teacher.to(self.launch.device)
+        batch_norm.apply_policy(teacher, "synchronised", self.launch.device)
         if weights is None:
             work = Path(self.config.run_dir, "teacher")
             weights = from_first_rank(self._train(teacher, work, name))
@@ -70,11 +73,15 @@ class Teaching:
         how = dataclasses.replace(self.feed.reader.how, title="teacher", companion=None, compile=False)
         return FeatureTable(teacher.network, teacher.eval_view, [images], how).of
 
+    @property
+    def _batch_size(self) -> int:
+        return -(-BATCH_SIZE // self.launch.world_size) * self.launch.world_size
+
     def _train(self, teacher: SmallTeacher, work: Path, name: str) -> dict[str, Tensor]:
         launch, steps = self.launch, teacher.settings.teacher_steps
-        own = {"steps": steps, "batch_size": -(-BATCH_SIZE // launch.world_size) * launch.world_size, "accumulate": 1}
+        own = {"steps": steps, "batch_size": self._batch_size, "accumulate": 1}
         own |= {"eval_every": steps, "checkpoint_every": _CHECKPOINT_EVERY, "log_every": 25, "patience": 0}
-        others = {"optim": OPTIMISER, "run_dir": str(work), "select": "last", "profile": False}
+        others = {"optim": OPTIMISER, "run_dir": str(work), "select": "last", "profile": False, "trackers": []}
         config, splits = self.config.model_copy(update=own | others), Splits(teacher.source)
         feed = Feed(config, splits, {}, launch)
         feed.streams = {"source": Stream(teacher.source, config.batch_size, {"train": teacher.view}, balanced=True)}
@@ -83,7 +90,6 @@ class Teaching:
         resumed = read_checkpoint(newest) if newest else None
         if resumed:
             teacher.load_state_dict(resumed.weights)
-        batch_norm.apply_policy(teacher, "synchronised", launch.device)
         stepper = _Replicated(self.accelerator, teacher.train(), config, launch.precision)
         stepper.restore(resumed.optimizer if resumed else None)
         selection = Selection(config, stepper, splits, feed)

@@ -60,6 +60,9 @@ class FeatureTable:
     def rows_of(self, images: ImageSet) -> np.ndarray:
         return np.searchsorted(self._keys, image_keys(images))
 
+    def has(self, images: ImageSet) -> np.ndarray:
+        return self._keys[self.rows_of(images).clip(max=len(self) - 1)] == image_keys(images)
+
     def take(self, rows: np.ndarray) -> Tensor:
         """These rows, on the device, as a copy."""
         device = self._how.device

@@ -104,10 +104,10 @@ class SmallTeacher(Method):
         loss = F.cross_entropy(at_least_float32(logits), labels, label_smoothing=_SMOOTHING)
         return Losses({"class": loss}, statistics={"source_accuracy": accuracy(logits, labels)})
 
-    def lesson(self) -> list[Any]:
+    def lesson(self, batch_size: int) -> list[Any]:
         """All that decides what it learns, beside its first weights and the seed."""
         steps, view = self.settings.teacher_steps, dataclasses.asdict(self.view)
-        return [self.source.fingerprint, view, steps, BATCH_SIZE, OPTIMISER.model_dump(), _SMOOTHING]
+        return [self.source.fingerprint, view, steps, batch_size, OPTIMISER.model_dump(), _SMOOTHING]
 
     def facts(self) -> dict[str, Any]:
         mirrors, turns = self.view.flip > 0, self.view.turns

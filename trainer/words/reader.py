@@ -4,6 +4,7 @@ import dataclasses
 import functools
 from collections.abc import Mapping, Sequence
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -26,6 +27,7 @@ class Reader:
         self.name, self.how = name, how or FeaturePass(torch.device("cpu"))
         self.computed, self.seconds = 0, 0.0
         """The images that were not in the store, and the time that they took."""
+        self._ahead: FeatureTable | None = None
 
     @functools.cached_property
     def encoder(self) -> TextEncoder:
@@ -61,15 +63,28 @@ class Reader:
                     f"{encoder.longest} tokens. Shorten it to a few words."
                 )
 
+    def read_ahead(self, images: ImageSet) -> None:
+        """One pass for a large set, of which `images` will be asked for a block at a time."""
+        self._ahead = self._table(images)
+
     @torch.no_grad()
     def images(self, images: ImageSet) -> Tensor:
         """[N, E] of length 1, on the host."""
+        known = self._ahead.has(images) if self._ahead else np.zeros(len(images), bool)
+        features = torch.empty(len(images), self._backbone.width)
+        if self._ahead and known.any():
+            features[known] = self._ahead.of(images.subset(known)).cpu()
+        if len(others := images.subset(~known)):
+            features[~known] = self._table(others).of(others).cpu()
+        return F.normalize(self.encoder.image_projection(features), dim=1)
+
+    def _table(self, images: ImageSet) -> FeatureTable:
         view = View(size=self.encoder.image_size, squash=not self.encoder.is_clip)  # as each was trained
         how = dataclasses.replace(self.how, title="text model")
         table = FeatureTable(self._backbone.to(how.device), view, [images], how)
         self._backbone.cpu()
         self.computed, self.seconds = self.computed + table.computed, self.seconds + table.seconds
-        return F.normalize(self.encoder.image_projection(table.of(images).cpu()), dim=1)
+        return table
 
     @torch.no_grad()
     def texts(self, phrases: Sequence[str], templates: Sequence[str]) -> Tensor:
