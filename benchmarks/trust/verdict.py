@@ -34,6 +34,8 @@ from trainer.trust.signals import kind_of_features, read_signals
 Row = dict[str, Any]
 OTHERS = ("confidence", "atc", "cot", "source_models", "clusters")
 _TRANSPORTED = 500
+_SAFER_LOW, _SAFER_HIGH = 1.2, 0.5
+"""Runs of a few data sets differ less than those of new ones will, so both bounds move outwards."""
 
 
 def observed(run: Finished) -> Row:
@@ -60,7 +62,7 @@ def by_confidence(run: Finished, source_accuracy: float) -> Row:
     shared = some[:, np.sort(run.source_labels.numpy())[np.linspace(0, len(source) - 1, len(some)).astype(int)]]
     return {
         "confidence": float(run.target_logits.softmax(1).amax(1).mean()),
-        "atc": float((target.max(1) >= np.quantile(source.max(1), 1 - source_accuracy)).mean()),
+        "atc": float((target.max(1) >= np.quantile(source.max(1), max(0, 1 - source_accuracy))).mean()),
         "cot": float(shared[linear_sum_assignment(shared, maximize=True)].mean()),
     }
 
@@ -74,7 +76,7 @@ def fitted(rows: list[Row]) -> Fit:
         return sorted(math.log(aim, agreement_of(row["signals"])) for aim, row in zip(aims, rows, strict=True))
 
     beyond = max(0, (len(rows) + 1) // 10 - 1)
-    return Fit(float(np.median(powers(0))), powers(1)[-1 - beyond], powers(-1)[0])
+    return Fit(float(np.median(powers(0))), powers(1)[-1 - beyond] * _SAFER_LOW, powers(-1)[0] * _SAFER_HIGH)
 
 
 def scored(row: Row, fit: Fit) -> Row:
@@ -82,9 +84,10 @@ def scored(row: Row, fit: Fit) -> Row:
     if "cross_validated" in row:
         estimate = with_labels(estimate, row["cross_validated"], row["labels"])
     target, logits, labels = row["arrays"]
+    own = 1 if grade(*estimate) == "cannot tell" else temperature_from_estimate(target, estimate)
     errors = {
         f"calibration_{name}": calibration_error(softmax(logits / temperature, 1), labels)
-        for name, temperature in (("none", 1), ("error", temperature_from_estimate(target, estimate)))
+        for name, temperature in (("none", 1), ("error", own))
     }
     found = {"estimate": estimate.accuracy, "low": estimate.low, "high": estimate.high, "verdict": grade(*estimate)}
     kept = {key: value for key, value in row.items() if key not in ("signals", "arrays")}

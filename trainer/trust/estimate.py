@@ -12,6 +12,8 @@ _POWERS = {"photos": 0.75, "far": 1.0, "trained": 1.35}
 """They put agreements on one scale. On photos it understates; trained features lean towards the model's answers."""
 _MOST_LABELS = 40
 """Labels for training are no random sample, and cross-validation is not the model. So they never count for more."""
+_FOLDS_LOSE = 0.1
+"""Each fold does without some labels, so the model may be better by this much."""
 
 
 class Estimate(NamedTuple):
@@ -26,9 +28,9 @@ class Fit(NamedTuple):
     `python -m benchmarks.trust.verdict` fits the powers.
     """
 
-    middle: float = 0.95
-    low: float = 2.0
-    high: float = 0.15
+    middle: float = 0.9
+    low: float = 1.75
+    high: float = 0.18
 
     def estimate(self, signals: Signals, images: int) -> Estimate:
         agreement, slack = agreement_of(signals), slack_of(images)
@@ -51,7 +53,7 @@ def with_labels(estimate: Estimate, accuracy: float, labels: int) -> Estimate:
     weights = np.exp(count * (xlogy(accuracy, grid) + xlogy(1 - accuracy, 1 - grid)))
     weights /= 1 + ((grid - estimate.accuracy) / (estimate.high - estimate.low) * 2) ** 2
     middle, low, high = np.interp([0.5, 0.05, 0.95], weights.cumsum() / weights.sum(), grid).tolist()
-    return Estimate(middle, low, 1.0 if accuracy > 0.9 else high)
+    return Estimate(middle, low, min(1.0, high + _FOLDS_LOSE))
 
 
 def harmless_confidence(confidence: float, estimate: Estimate) -> float:
