@@ -117,7 +117,7 @@ def measure(draw: Draw, settings: dict[str, Any], labels_only: bool = False, kep
         if not labels_only:
             row |= {"adapt": 100 * metrics["target"]["accuracy"]}
             row |= {"adapt_by_class": 100 * metrics["target"]["mean_class_accuracy"]}
-            row |= {"estimate": 100 * (said["estimated_accuracy"] or np.nan), **said.get("signs", {})}
+            row |= {"estimate": 100 * (said["estimated_accuracy"] or np.nan)}
         row |= labelling(config, splits, test) | probes(config, splits, test)
     row["commonest"] = 100 * float(np.bincount(test.labels).max() / len(test))
     return row | {"source_by_class": 100 * said["source_accuracy"], "teachers": " ".join(said["teachers"])}
