@@ -54,7 +54,7 @@ def on_other_images(run: Finished, random: np.random.Generator) -> Row:
     for _ in range(SPLITS):
         audited, others = np.split(random.permutation(len(run.labels)), [LABELS])
         temperature = temperature_from_labels(run.logits[audited], run.labels[audited])
-        after, before = (softmax(run.logits[others] / own, 1) for own in (temperature, run.temperature))
+        after, before = (softmax(run.logits[others] / own, 1) for own in (temperature, 1))
         ideal = np.where(random.random(len(others)) < after.max(1), after.argmax(1), -1)
         row = {"calibration_before": calibration_error(before, run.labels[others])}
         row |= {"calibration_after": calibration_error(after, run.labels[others])}
@@ -84,11 +84,11 @@ def main() -> None:
             rows.append(run.title() | guarantees(run, random) | on_other_images(run, random))
     write_csv(arguments.out / "audit.csv", rows)
     groups = {kind: own for kind in (*KINDS, "all") if (own := [row for row in rows if kind in ("all", row["kind"])])}
-    table = [["runs", *map(len, groups.values())]]
+    table = [["runs", *map(len, groups.values()), None, None]]
     for key in list(rows[0])[list(rows[0]).index("accuracy") :]:
         values = [row[key] for row in rows]
         table.append([key, *(np.mean([row[key] for row in own]) for own in groups.values()), min(values), max(values)])
-    print(tabulate(table, [*groups, "least", "most"], floatfmt=".3f"))
+    print(tabulate(table, ["", *groups, "least", "most"], floatfmt=".3f"))
 
 
 if __name__ == "__main__":

@@ -52,7 +52,6 @@ class Finished:
     """Without the run's temperature."""
     labels: np.ndarray
     features: np.ndarray
-    temperature: float
 
     @property
     def data_set(self) -> str:
@@ -95,7 +94,12 @@ def finished_runs(folders: Sequence[Path]) -> Iterator[Finished]:
                 file.parent.mkdir(parents=True, exist_ok=True)
                 torch.save(_read(run, *place.name.split("-")[:3]), file)
             stored = torch.load(file)
-            yield Finished(**stored | {name: stored[name].numpy() for name in _ARRAYS})
+            yield Finished(
+                *(
+                    stored[own.name].numpy() if own.name in _ARRAYS else stored[own.name]
+                    for own in dataclasses.fields(Finished)
+                )
+            )
 
 
 def _read(run: Path, source_name: str, target_name: str, variant: str) -> dict[str, Any]:
@@ -132,5 +136,4 @@ def _read(run: Path, source_name: str, target_name: str, variant: str) -> dict[s
         logits=of_test.logits.double() * temperature,
         labels=torch.tensor(test.labels),
         features=of_test.unit,
-        temperature=temperature,
     )

@@ -28,7 +28,7 @@ class Fit(NamedTuple):
     `python -m benchmarks.trust.verdict` fits the powers.
     """
 
-    middle: float = 0.9
+    middle: float = 0.91
     low: float = 1.75
     high: float = 0.18
 
