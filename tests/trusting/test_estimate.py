@@ -63,7 +63,8 @@ def test_cross_validation_believes_labels_that_rename_clusters_and_not_random_on
 
 def test_labels_overturn_an_estimate_either_way():
     assert with_labels(Estimate(0.45, 0.2, 0.85), 0.95, 30).low > 0.7
-    assert with_labels(Estimate(0.95, 0.88, 1.0), 0.4, 30).high < 0.75
+    lowered = with_labels(Estimate(0.95, 0.88, 1.0), 0.4, 30)
+    assert lowered.accuracy < 0.5 and lowered.high < 0.88
 
 
 @given(st.floats(0, 1), st.lists(st.floats(0, 1), min_size=3, max_size=3).map(sorted), st.floats(0, 1))

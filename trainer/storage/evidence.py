@@ -24,7 +24,7 @@ class Evidence(BaseModel):
 
     @field_serializer("audit")
     def _in_short(self, audit: Audit | None) -> dict[str, Any] | None:
-        return audit and audit.summary()
+        return audit.summary() if audit else None
 
     def rows(self) -> list[tuple[str, str]]:
         """Titles and plain text, the verdict first."""

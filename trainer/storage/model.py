@@ -111,7 +111,7 @@ class Description(BaseModel):
     exclusive_groups: tuple[str, ...] = ()
     """The concept groups of which an image has exactly one value."""
     verdict: Verdict | None = None
-    audit: Audit | None = Field(None, exclude=True, repr=False)
+    audit: Audit | None = Field(default=None, exclude=True, repr=False)
     """From audit.json. Opening the model takes its temperature and verdict in place of the run's."""
     date: str | None = None
     conceptshift_version: str | None = None
@@ -191,7 +191,7 @@ def describe_model(config: Config, method: Method, splits: Splits, step: int, st
 def _starting_model(config: Config) -> Description | None:
     try:
         folder = find_model(Path(config.init).expanduser()) if config.init else None
-        return folder and with_run_records(read_description(folder), folder)
+        return with_run_records(read_description(folder), folder) if folder else None
     except InputError:
         if config.data.source:  # such a run resumes without its `init`
             return None
