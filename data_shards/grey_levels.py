@@ -11,6 +11,13 @@ from data_shards.conversion import Levels
 _WHITES = tuple(2**bits - 1 for bits in (*range(8, 15), 16))
 _LEAST_SHARE = 1 / 8
 _ODD_IMAGES = 0.01
+# What programs write for "no data": nines, the ends of a type of integer, or a float beyond any measurement.
+_FILL_SIZES = {
+    *(10**digits - 1 for digits in range(3, 10)),
+    *(2**bits - k for bits in (15, 16, 31, 32) for k in (0, 1)),
+}
+_HUGE = 1e19
+_FAR = 8
 
 
 class Span(NamedTuple):
@@ -22,9 +29,10 @@ class Span(NamedTuple):
 
     @staticmethod
     def of_image(values: np.ndarray) -> "Span | None":
-        """Hot and dead pixels, and lines of them, do not count. None if no value is a number."""
-        is_float = values.dtype.kind == "f"
-        known = values[np.isfinite(values)] if is_float else values
+        """Hot and dead pixels, lines of them and fills for missing data do not count. None if nothing else is left."""
+        known = values[np.isfinite(values)] if values.dtype.kind == "f" else values
+        while (fill := _fill(known)) is not None:
+            values, known = np.where(values == fill, np.float32("nan"), values), known[known != fill]
         if not known.size:
             return None
         if min(values.shape[:2]) <= 2:
@@ -39,7 +47,7 @@ class Span(NamedTuple):
             )
             low, high = lows[whole].astype(float).min(initial=low), highs[whole].astype(float).max(initial=high)
             low, high = _near(known, low, high)
-        return Span(low, high, not is_float or not (known % 1).any())
+        return Span(low, high, known.dtype.kind != "f" or not (known % 1).any())
 
     @staticmethod
     def of_set(spans: Sequence["Span"] | np.ndarray) -> "Span":
@@ -62,6 +70,25 @@ class Span(NamedTuple):
         """Whether the values are neither nearly black on a scale, nor far beyond its white."""
         black, white = levels
         return _LEAST_SHARE <= (self.brightest - black) / (white - black) <= 2
+
+
+def _fill(known: np.ndarray) -> np.generic | None:
+    """The lowest or highest value, if it is repeated and lies too far from the rest to have been measured."""
+    for end in (known.min(), known.max()) if known.size else ():
+        value = float(end)
+        is_usual = abs(value) in _FILL_SIZES or abs(value) > _HUGE
+        if not (is_usual or value < 0) or (rest := known[known != end]).size > known.size - 2:
+            continue
+        low, high = (float(rest.min()), float(rest.max())) if rest.size else (0, 0)
+        if low == high:  # a plain white may be real
+            is_fill = is_usual and not 0 < value < _HUGE
+        elif value < low:
+            is_fill = value < 0 and low - value > (high - low) * (1 / _FAR if is_usual else _FAR)
+        else:
+            is_fill = is_usual and value - high > high - low
+        if is_fill:
+            return np.asarray(end).flat[0]
+    return None
 
 
 def _near(values: np.ndarray, low: float, high: float) -> tuple[float, float]:

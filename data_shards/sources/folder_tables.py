@@ -10,10 +10,17 @@ import numpy as np
 from data_shards.errors import DataError, log, quietly, some_of
 from data_shards.file_search import IMAGE_SUFFIXES, is_image_name, walk_files
 from data_shards.layout import AUTOMATIC, Layout, flag
-from data_shards.names import loose
+from data_shards.names import loose, positions_of
 from data_shards.sources.cells import whole_number
 from data_shards.sources.class_columns import is_predictions
-from data_shards.sources.headings import CLASS_HEADINGS, PATH_HEADINGS, is_bookkeeping
+from data_shards.sources.headings import (
+    CIRCUMSTANCE_HEADINGS,
+    CLASS_HEADINGS,
+    CLASS_NUMBER_HEADINGS,
+    PATH_HEADINGS,
+    is_among,
+    is_bookkeeping,
+)
 from data_shards.sources.labels import same_classes
 from data_shards.sources.listing import Listing
 from data_shards.sources.tables import Reading, table_headings, table_reading
@@ -71,8 +78,12 @@ def with_own_table(
                 f"{some_of(tabled.class_names)} of {table.name}. For the folders, write {folder}:folders, with "
                 f"--concepts {table} if the columns are concepts; for the columns, give {table} itself."
             )
-        if not layout.given():
-            log.warning("%s gives other classes than the folders. For the folders', write %s:folders", table, folder)
+        if not (_only_renames(tabled, folders) or _tells_what_folders_are(table, class_names)):
+            raise DataError(
+                f"{folder}: the folders ({some_of(class_names, 3)}) and {table.name} "
+                f"({some_of(tabled.class_names, 3)}) disagree on the images' classes. For the folders', write "
+                f"{folder}:folders; for the table's, give {table} itself."
+            )
     log.info("%s", account)
     return _with_unlisted(tabled, [folder / name for name in names], table)
 
@@ -145,6 +156,23 @@ def _are_alike(tabled: Listing, by_folder: Listing) -> bool:
     known = _label_pairs(tabled, by_folder)
     is_named_alike = set(map(loose, tabled.class_names)) <= set(map(loose, by_folder.class_names))
     return is_named_alike or not len(known) or same_classes(*known.T)
+
+
+def _only_renames(tabled: Listing, by_folder: Listing) -> bool:
+    """Whether the table groups the images as the folders do, and gives no folder another's name."""
+    known = _label_pairs(tabled, by_folder)
+    if not len(known) or not same_classes(*known.T):
+        return False
+    named = positions_of(tabled.class_names, by_folder.class_names)
+    return agrees_with_folders(tabled, by_folder) or all(named[ours] in (-1, theirs) for ours, theirs in known)
+
+
+def _tells_what_folders_are(table: Path, class_names: Sequence[str]) -> bool:
+    """Whether the table lists the folders as its splits, patients or the like."""
+    column = _column_of(table, class_names)
+    if column is None or is_among(column, (*CLASS_HEADINGS, *CLASS_NUMBER_HEADINGS)):
+        return False
+    return is_bookkeeping(column) or is_among(column, CIRCUMSTANCE_HEADINGS)
 
 
 def agrees_with_folders(tabled: Listing, by_folder: Listing) -> bool:

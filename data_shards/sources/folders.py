@@ -10,7 +10,7 @@ from data_shards.layout import AUTOMATIC, Layout
 from data_shards.names import in_natural_order, loose, tidy
 from data_shards.sources.companions import without_companions
 from data_shards.sources.concept_table import PREDICATE_MATRIX, read_concept_table
-from data_shards.sources.folder_shapes import SPLIT_WORD, check_shape
+from data_shards.sources.folder_shapes import CAMERA_FOLDER, SPLIT_WORD, check_shape
 from data_shards.sources.folder_tables import check_other_tables, own_table, with_own_table
 from data_shards.sources.listing import Listing
 
@@ -80,7 +80,7 @@ def _only_folder(names: list[str]) -> str | None:
 
 def _one_folder(folder: Path, names: list[str]) -> Listing:
     """Flat images are unlabelled. A single folder is a class, unless its name says that it merely holds images."""
-    inner = _only_folder(names)
+    inner = None if folder.name.casefold() == CAMERA_FOLDER else _only_folder(names)
     if inner and inner.casefold() not in {*_HOLDER_NAMES, folder.name.casefold()} and not SPLIT_WORD.search(inner):
         return Listing.of_files(folder, names, [0] * len(names), [tidy(inner)])
     return Listing.of_files(folder, names, [-1] * len(names), ())

@@ -89,6 +89,13 @@ def number_classes(
     for cell, _ in counts.most_common():
         if is_class(cell, odd_classes) and (counts_minus_one or numbers.get(cell) != -1):
             spellings.setdefault(str(numbers[cell]) if cell in numbers else spelling(cell), []).append(cell)
+    if len(spellings) == 1 and not spellings.keys() & set(map(str, numbers.values())):
+        # For the same reason, NA beside EU alone is a class. NaN is only ever written by a program.
+        words = [
+            cell for cell, _ in counts.most_common() if cell.isalpha() and not is_class(cell, {*odd_classes, "nan"})
+        ]
+        if len(set(map(spelling, words))) == 1:
+            spellings[spelling(words[0])] = words
     by_name = {
         re.sub(r"[.,eE].*", "", alike[0]) if alike[0] in numbers else alike[0]: alike for alike in spellings.values()
     }

@@ -201,6 +201,32 @@ def test_no_data_values_are_not_measured(tmp_path):
     assert np.array_equal(np.asarray(open_images(tmp_path).image(0))[..., 0], np.where(values < 0, 0, RAMP))
 
 
+@pytest.mark.parametrize(
+    ("dtype", "fill"),
+    [
+        ("i2", -32768),
+        ("i2", -9999),
+        ("i2", -30000),
+        ("i2", 32767),
+        ("f4", -9999),
+        ("f4", np.finfo("f4").min),
+        ("f4", 1e20),
+    ],
+)
+def test_an_untagged_fill_is_not_measured(tmp_path, dtype, fill):
+    values = np.pad(spread(RAMP, -1000, 1040, dtype), 6, constant_values=fill)
+    tifffile.imwrite(tmp_path / "a.tif", values)
+    images = open_images(tmp_path)
+    assert images.packs[0].conversion.levels == (-1000, 1040)
+    assert np.array_equal(np.asarray(images.image(0))[6:-6, 6:-6, 0], RAMP)
+
+
+def test_air_and_plain_white_are_no_fill_and_an_empty_tile_has_no_values():
+    assert Span.of_image(np.pad(RAMP.astype("i2"), 6, constant_values=-1000)) == (-1000, 255, True)
+    assert Span.of_image(np.pad(np.zeros((8, 8), "u2"), 6, constant_values=65535)) == (0, 65535, True)
+    assert Span.of_image(np.full((8, 8), -32768, "i2")) is None
+
+
 BANDS = np.broadcast_to(np.arange(10, 140, 10, dtype="u1"), (8, 9, 13))
 PAGES = np.moveaxis(BANDS, 2, 0)
 GREY = {"photometric": "minisblack"}

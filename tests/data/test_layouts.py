@@ -238,8 +238,8 @@ def test_labels_with_spaces_that_are_their_folders_names(tmp_path, write_images)
 
 
 def test_nothing_is_merged_or_dropped_unannounced(folder, caplog):
-    text = table("May\n,path,label,fold,colour", "1,@,Cat,0,red", "2,@,cat,1,red", "3,@,NA,0,tan", "4,@,Cat,1,tan")
-    assert read(folder / "t.csv", text) == (["Cat", "Cat", None, "Cat"], {})
+    text = table("May\n,path,label,fold,colour", "1,@,Cat,0,red", "2,@,cat,1,red", "3,@,NA,0,tan", "4,@,Dog,1,tan")
+    assert read(folder / "t.csv", text) == (["Cat", "Cat", None, "Dog"], {})
     for notice in (
         "ignored: 'column 1', 'fold', 'colour' and line 1",
         "'Cat' = 'cat'",
@@ -296,9 +296,8 @@ def test_a_path_that_exists_elsewhere_is_never_swapped_for_a_namesake(folder, tm
 @pytest.mark.parametrize(
     ("cells", "classes", "notice"),
     [
-        ("a b a b", ["a", "b", "a", "b"], "gives other classes than the folders"),
-        ("a a b b", AABB, "gives other classes than the folders"),
-        ("a b a", ["a", "b", "a", None], "no row for 1 images"),
+        ("a a b b", AABB, "classes from 'label'"),
+        ("a a b", ["a", "a", "b", None], "no row for 1 images"),
         ("1 1 0 0", ["x", "x", "y", "y"], "repeats the class folders"),
         ("x x y y", ["x", "x", "y", "y"], "repeats the class folders"),
     ],
@@ -310,6 +309,29 @@ def test_a_folders_own_table(tmp_path, folder, write_images, caplog, cells, clas
     (inner / "metadata.csv").write_text("file_name,label\n" + rows)
     assert read(inner)[0] == read(inner.parent)[0] == classes and notice in caplog.text
     assert read(tmp_path / "zip:folders")[0] == ["x", "x", "y", "y"]
+
+
+@pytest.mark.parametrize(
+    ("tops", "column", "cells"),
+    [
+        *(("xy", "note", cells) for cells in ("abab", "xxxy", "yyxx", "0101")),
+        ("xy", "split", "abab"),
+        ("xy", "patient_id", "abab"),
+        (["train", "test"], "note", "abab"),
+    ],
+)
+def test_an_own_table_overrules_only_folders_that_are_no_classes(tmp_path, write_images, cells, tops, column):
+    names = [f"{tops[i // 2]}/{i}.png" for i in range(4)]
+    rows = [f"{name},{cell},{'' if column == 'note' else name[0]}" for name, cell in zip(names, cells, strict=True)]
+    (file := write_images(tmp_path, names) / "metadata.csv").write_text(
+        "\n".join([f"file_name,category,{column}", *rows])
+    )
+    if (tops, column) == ("xy", "note"):
+        with pytest.raises(DataError, match=r"disagree.*:folders.*metadata\.csv itself"):
+            read(tmp_path)
+        assert read(file)[0] == read(tmp_path, label_column="category")[0] == list(cells)
+    else:
+        assert read(tmp_path)[0] == list(cells)
 
 
 @pytest.mark.parametrize(

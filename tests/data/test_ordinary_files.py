@@ -10,7 +10,7 @@ from collections import Counter
 
 import numpy as np
 import pytest
-from PIL import Image
+from PIL import Image, ImageOps
 
 from data_shards import DataError, Layout, open_images
 from data_shards.sources.concept_table import read_concept_table
@@ -105,6 +105,13 @@ def tree(tops, below=("",), files=("a.png", "b.png")):
         (["00000/000000000.jpg", "00000/000000001.jpg", "00001/000010000.jpg"], "patients or batches"),
         (["00000/00000.png", "01000/01000.png", "01000/01001.png"], "patients or batches"),
         ([f"{chr(97 + i)}x/scan.png" for i in range(20)], "patients or batches"),
+        (tree(["lernen"], ["cat/", "dog/"]) + tree(["rest"]), "only 'lernen' has folders of its own"),
+        (tree(["train", "holdout"]), "splits"),
+        (tree(["sub-00", "sub-01", "sub-02"]), "patients or batches"),
+        (tree(["P003", "P017", "P120"]), "patients or batches"),
+        (tree(["100CANON", "101CANON", "102CANON"]), "patients or batches"),
+        (tree(["2024-03-01", "2024-03-09 beach"]), "patients or batches"),
+        (tree(["run_20240301", "run_20240411"]), "patients or batches"),
     ],
 )
 def test_folders_that_need_not_be_classes_are_refused_until_the_user_says_so(tmp_path, write_images, names, message):
@@ -123,6 +130,16 @@ def test_folders_that_need_not_be_classes_are_refused_until_the_user_says_so(tmp
         tree(["n01", "n02"], ["images/"]),
         tree(["cat"], ["tabby/", "other/"]) + tree(["dog"], ["pug/", "collie/", "other/"]),
         tree(["mask", "no_mask"]),
+        tree(["c0", "c1", "c2"]),
+        tree(["class_01", "class_02", "class_03"]),
+        tree(["00", "01", "02"], files=["0.png", "1.png"]),
+        tree(["n01440764", "n01443537", "n01484850"]),
+        tree(["001.Albatross", "002.Auklet", "003.Blackbird"]),
+        tree(["A320", "A330", "A340"]),
+        tree(["050euro", "100euro", "200euro"]),
+        tree(["cat_2024-03-01", "dog_2024-03-01"]),
+        tree(["car", "bus", "ship"]) + tree(["train"], ["steam/", "diesel/"]),
+        tree(["cat", "dog"], files=["a.jpg", "b.jpg", "a_copy.png", "b_copy.png", "more/a.jpg"]),
         ["rose/wild.jpg", "rose/wild_garden.png", "iris/1.jpg"],
         tree(["cat", "dog"], files=["a.png", "a_flipped.png", "a (1).png", "a.bmp"]),
     ],
@@ -154,6 +171,50 @@ def test_masks_are_left_out_with_a_notice(tmp_path, write_images, caplog, image,
     assert images.class_names == ("a", "b") and len(images) == len(open_images(f"{tmp_path}:unlabelled")) == 4
     assert all(np.ptp(np.asarray(images.image(row)), axis=2).any() for row in range(4))
     assert "4 images are masks" in caplog.text
+
+
+def test_superpixels_are_left_out(tmp_path, write_images, picture):
+    write_images(tmp_path, ["1.jpg", "2.jpg"], (96, 80))
+    for i in (1, 2):
+        picture(i, (8, 8)).resize((96, 80), Image.Resampling.NEAREST).save(tmp_path / f"{i}_regions.png")
+    assert len(open_images(tmp_path)) == 2
+
+
+@pytest.mark.parametrize("size", [(30, 20), (20, 20)])
+@pytest.mark.parametrize(
+    "copy", ["{c}/small/{c}{i}.jpg", "small/{c}/{c}{i}.png", "small/{c}{i}.jpg", "{c}/{c}{i}_s.jpg"]
+)
+def test_thumbnails_are_left_out(tmp_path, write_images, picture, classes, copy, size):
+    expected = {f"{c}/{c}{i}.jpg": c for c in "ab" for i in range(2)}
+    write_images(tmp_path, expected, (90, 60))
+    for seed, (name, c) in enumerate(expected.items()):
+        (file := tmp_path / copy.format(c=c, i=name[3])).parent.mkdir(parents=True, exist_ok=True)
+        ImageOps.fit(picture(seed, (90, 60)), size).save(file)
+    assert classes(open_images(tmp_path)) == expected
+
+
+def test_a_smaller_namesake_that_shows_something_else_stays(tmp_path, write_images):
+    write_images(tmp_path, ["a/1.jpg", "a/2.jpg", "b/3.jpg"], (48, 40))
+    assert len(open_images(write_images(tmp_path, ["a/more/2.jpg", "a/more/1.jpg"]))) == 5
+
+
+@pytest.mark.parametrize(
+    ("image", "other", "pixels"),
+    [
+        ("images/2{}_training.tif", "1st_manual/2{}_manual1.gif", np.tri(20, 24, dtype=bool)),
+        ("rgb/{}.png", "depth/{}.png", np.arange(480, dtype="u2").reshape(20, 24) * 9),
+    ],
+)
+def test_folders_of_paired_plainer_images_are_refused(tmp_path, write_images, image, other, pixels):
+    write_images(tmp_path, map(image.format, range(3)))
+    (tmp_path / other).parent.mkdir()
+    for i in range(3):
+        Image.fromarray(pixels).save(tmp_path / other.format(i))
+    with pytest.raises(DataError, match=r"pair up .*:folders"):
+        open_images(tmp_path)
+    assert len(open_images(f"{tmp_path}:folders").class_names) == 2
+    write_images(tmp_path, [f"third/{i}.png" for i in range(3)])
+    assert len(open_images(tmp_path).class_names) == 3
 
 
 def write_table(file, header, *rows):
@@ -250,7 +311,10 @@ def test_text_columns_are_concepts_with_one_value_each(pets, contents):
 @pytest.mark.parametrize(
     ("header", "cells", "known", "expected"),
     [
-        ("label", ["NA", "-1", "EU", ""], [], [None, None, "EU", None]),
+        ("label", ["NA", "-1", "EU", ""], [], ["NA", None, "EU", None]),
+        ("label", ["NA", "EU", "AS", "NA"], [], [None, "EU", "AS", None]),
+        ("label", ["NaN", "EU", "?", "#N/A"], [], [None, "EU", None, None]),
+        ("label", ["NA", "1", "1", "NA"], [], [None, "1", "1", None]),
         ("label", ["NA", "-1", "EU", ""], ["NA", "-1", "EU"], ["NA", "-1", "EU", None]),
         ("label", ["NA", "", "", ""], ["NA"], ["NA", None, None, None]),
         ("label", ["-1", "1", "1", ""], [], ["-1", "1", "1", None]),
