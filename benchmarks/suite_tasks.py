@@ -41,7 +41,8 @@ def _tasks(names: str, tuned_on: bool) -> list[Task]:
 TASKS = [
     *_tasks("barcelona to bccd, bccd to barcelona, barcelona to cellavision", True),
     *_tasks("aerial to sentinel, sentinel to aerial, mono to poly, poly to mono, neu to xsdd", True),
-    *_tasks("xsdd to neu, cellavision to barcelona, bccd to cellavision, cellavision to bccd", False),
+    *_tasks("xsdd to neu", True),
+    *_tasks("cellavision to barcelona, bccd to cellavision, cellavision to bccd", False),
     *_tasks("amazon to webcam, webcam to amazon, photo to sketch, sketch to photo, photo to cartoon", True),
     *_tasks("cartoon to photo, cartoon to sketch, sketch to cartoon", False),
 ]
