@@ -39,6 +39,7 @@ nav:
   - Background:
       - methods.md
       - results.md
+      - speed.md
       - papers.md
       - architecture.md
       - loaders.md

@@ -24,7 +24,7 @@ WATCHED["unified-bf16"]["data.shots"] = 0  # then how far it adapts is a tensor
 # The third step logs, which shows that reads are noticed. The last, which evaluates, is not watched.
 ONLY_WHEN_LOGGING = "step 3: tally.py"
 # Pixels before they are sent, and the vote to stop, are on the host in any case. run_many.py is the test's own.
-_ON_THE_HOST = ("data_shards/loaders/memory.py", "engine/stopping.py", "distributed/run_many.py")
+_ON_THE_HOST = ("data_shards/loaders/memory.py", "distributed/stopping.py", "distributed/run_many.py")
 _OURS = tuple(str(REPOSITORY / name) for name in ("trainer", "data_shards", "kernels", "tests"))
 _COPIES = (torch.Tensor.cpu, torch.Tensor.numpy, torch.Tensor.tolist, torch.Tensor.__array__)
 _aten = torch.ops.aten

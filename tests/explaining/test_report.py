@@ -93,7 +93,7 @@ def test_a_black_box_without_test_labels_gets_what_applies(runs, tmp_path):
     assert main(["report", str(runs / "source_target"), "--out", str(tmp_path / "report.html")]) == 0
     verdict = metrics_of(runs / "source_target")["adaptation"]["verdict"]
     headings = re.findall("<h2>(.*?)</h2>", (tmp_path / "report.html").read_text())
-    assert headings == [f"Verdict: {verdict}", "How well it does", "Did it adapt?"]
+    assert headings == [f"Verdict: {verdict}", "How well it does", "How the domains differ", "Did it adapt?"]
 
 
 def test_the_runs_findings_are_shown_as_text(browser, run_with_findings, tmp_path, monkeypatch):

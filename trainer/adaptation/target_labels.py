@@ -13,6 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from data_shards import ImageSet
+from data_shards.progress import progress
 from trainer.adaptation.discretion import blurred_means, main_directions
 from trainer.adaptation.kinds import blocks_of
 from trainer.adaptation.labelled import Features, Labelled
@@ -20,7 +21,6 @@ from trainer.adaptation.labelling import Block, Constants, Hints, Shots, Source,
 from trainer.adaptation.space import Space
 from trainer.adaptation.statistics import class_means
 from trainer.collectives import from_first_rank, rank, sum_over_ranks, world_size
-from trainer.plumbing.progress import progress
 
 SMALL_TARGET = 200
 """A smaller one counts for less, since a batch repeats its images and so their wrong labels."""

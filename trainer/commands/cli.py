@@ -109,8 +109,8 @@ def _train(words: Sequence[str], is_demo: bool = False) -> int:
         print(settings_help(parser.parse_known_args(words)[0].method))
         return 0
 
+    from data_shards.progress import waiting
     from trainer.commands.in_python import check_trackers
-    from trainer.plumbing.progress import waiting
     from trainer.recipes.loading import load_config
 
     config = load_config(words)

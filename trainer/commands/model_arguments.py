@@ -36,7 +36,7 @@ def add_data_options(command: argparse.ArgumentParser) -> None:
 
 
 def load(arguments: argparse.Namespace, device: str | None = None) -> "Predictor":
-    from trainer.plumbing.progress import waiting
+    from data_shards.progress import waiting
 
     with waiting("Opening the model", shown=os.environ.get("RANK", "0") == "0"):
         from trainer.explain.predictor import Predictor

@@ -9,9 +9,9 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 
+from data_shards.progress import waiting
 from trainer.errors import InputError, TrainingError, import_extra
 from trainer.models.classifier import Classifier
-from trainer.plumbing.progress import waiting
 from trainer.prediction.model import StoredModel
 from trainer.storage.evidence import evidence_of
 from trainer.storage.outputs import check_output, output

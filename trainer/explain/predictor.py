@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from data_shards.own_outputs import remember
-from trainer.plumbing.progress import waiting
+from data_shards.progress import waiting
 from trainer.prediction.model import BATCH_SIZE, Answer, Explanation, Images, Picture, StoredModel
 from trainer.prediction.notebook import facts_html
 from trainer.storage.outputs import check_output

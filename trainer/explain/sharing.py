@@ -6,11 +6,11 @@ import tempfile
 from pathlib import Path
 
 from data_shards import DataError
+from data_shards.progress import waiting
 from data_shards.sources.hub import HubName, explaining_failure
 from trainer.errors import InputError
 from trainer.explain.card import CARD, card_text, public_name
 from trainer.plumbing import files
-from trainer.plumbing.progress import waiting
 from trainer.prediction.model import StoredModel
 from trainer.storage.audit import AUDIT
 from trainer.storage.evidence import name_of_set

@@ -20,11 +20,11 @@ from safetensors.torch import save
 from torch import Tensor
 
 from data_shards import ImageSet, View
+from data_shards.progress import progress
 from data_shards.storage import cache_folder, checksum, unwritable, written_atomically
 from trainer.errors import TrainingError
 from trainer.models.backbones import Backbone
 from trainer.models.text_encoder import TextEncoder
-from trainer.plumbing.progress import progress
 
 FORMAT, VERSION = "conceptshift-features", 1
 _TEXTS_IN_A_CHUNK = 32

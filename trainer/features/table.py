@@ -12,13 +12,13 @@ from torch import Tensor
 
 from data_shards import Batch, ImageSet, View, eval_batches
 from data_shards.loaders.render import to_device
+from data_shards.progress import progress
 from trainer.collectives import from_first_rank, rank, world_size
 from trainer.errors import TrainingError
 from trainer.features.computing import Extractor, compute_features
 from trainer.features.computing import FeaturePass as FeaturePass
 from trainer.features.store import FeatureStore, Places, image_keys
 from trainer.models.backbones import Backbone
-from trainer.plumbing.progress import progress
 
 _log = logging.getLogger(__name__)
 LARGEST_HELD = 128 * 2**20

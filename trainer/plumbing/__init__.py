@@ -1,1 +1,1 @@
-"""Safe writes, progress and the size of memory, for every other package."""
+"""Safe writes and the size of memory, for every other package."""

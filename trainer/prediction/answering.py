@@ -15,11 +15,11 @@ from torch import Tensor
 from data_shards import DataError
 from data_shards.errors import NoMemoryError
 from data_shards.loose import find_pictures
+from data_shards.progress import progress
 from trainer.errors import import_extra
 from trainer.evaluation.looks import with_features
 from trainer.features.computing import BATCH
 from trainer.models.classifier import Prediction
-from trainer.plumbing.progress import progress
 from trainer.prediction.answers import Answer, Answered, Picture, Pictures, answers_frame
 from trainer.prediction.opened import OpenedModel
 from trainer.storage.extras import FAMILIAR, read_extra

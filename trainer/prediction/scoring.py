@@ -12,6 +12,7 @@ from data_shards import Batch, ImageSet, eval_batches, open_images
 from data_shards.file_search import is_image_name
 from data_shards.holding import pack_held
 from data_shards.layout import AUTOMATIC, Layout
+from data_shards.progress import progress
 from trainer.data.splits import settle_overlap, warn_of_foreign_concepts
 from trainer.errors import InputError
 from trainer.evaluation.interventions import intervention_curves
@@ -19,7 +20,6 @@ from trainer.evaluation.metrics import score
 from trainer.evaluation.outputs import Outputs, outputs_of
 from trainer.evaluation.prototypes import Prototype, Strongest
 from trainer.features.table import FeaturePass, FeatureTable
-from trainer.plumbing.progress import progress
 from trainer.prediction.answers import Images
 from trainer.prediction.opened import OpenedModel
 

@@ -13,9 +13,9 @@ from typing import Any
 import torch.distributed as dist
 
 from data_shards.loose import find_each_once
+from data_shards.progress import progress
 from trainer.errors import InputError
 from trainer.plumbing.files import as_text, json_digest
-from trainer.plumbing.progress import progress
 from trainer.prediction.guarantees import Guarantees, Tally
 from trainer.prediction.model import Answered, StoredModel
 from trainer.storage.outputs import check_is_no_input, check_output, output

@@ -19,7 +19,7 @@ _RESULTS = {
     "target.n": "{:,}",
     "target.calibration_error": "{:.3f}",
     "adaptation.teachers": "{}",
-    "adaptation.verdict": "{}",
+    "verdict.verdict": "{}",
     "adaptation.estimated_accuracy": "{:.1%}",
     "selected_step": "{:,}",
     "images_per_second": "{:,.0f}",
