@@ -1,8 +1,10 @@
 import pytest
+import timm
 import torch
+from safetensors.torch import save_file
 
 from benchmarks.speed.workload import make_trainer
-from tests.support import run, state_of
+from tests.support import NO_NAMES, run, state_of
 
 pytestmark = pytest.mark.gpu
 METHODS = {
@@ -38,3 +40,11 @@ def test_a_step_never_waits_for_the_device(task, method, precision):
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert all(parameter.isfinite().all() for parameter in trainer.stepper.method.parameters())
+
+
+def test_adapt_learns_with_a_tuned_teacher(task, tmp_path):
+    save_file(timm.create_model("resnet18").state_dict(), weights := tmp_path / "random.safetensors")
+    teacher = {"adapt.tune": "always", "adapt.teacher_steps": 100, "adapt.teacher_weights": weights}
+    metrics = run(task, tmp_path / "run", {"method": "adapt", "steps": 200, "batch_size": 32} | teacher | NO_NAMES)
+    assert (metrics["device"], metrics["graph"]) == ("cuda", "captured")
+    assert metrics["adaptation"]["teachers"] == ["probe", "tuned"] and metrics["target"]["accuracy"] > 0.7
