@@ -6,7 +6,6 @@ It labels the target once, from stored features and its teachers, and then train
 import dataclasses
 import logging
 import math
-import re
 from typing import Any, Literal
 
 import torch
@@ -80,7 +79,8 @@ class Settings(Section):
     @classmethod
     def _are_shares(cls, given: list[str] | None) -> list[str] | None:
         for own in given or ():
-            if not re.fullmatch(r".+=\s*\d{0,12}\.?\d+\s*", own):
+            name, _, share = own.rpartition("=")
+            if not name or len(share) > 32 or not share.strip().replace(".", "", 1).isdecimal():
                 raise ValueError(f"{own[:100]!r} is not a class and a number, as in healthy=0.9")
         return given
 
