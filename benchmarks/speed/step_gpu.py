@@ -69,8 +69,8 @@ def time_default(case: Case, loop: Loop) -> dict[str, Any]:
         batch, numbers = next(batches), itertools.count(6)
         batches.close()
         fed = milliseconds(lambda: stepper.step(batch, feed.step(next(numbers), stepper.method)), device)
-        figures |= {"default_ms": figures[f"{default}_ms"], "ms_without_data": fed, "loader": default}
-        return figures | stepper.facts() | time_floors(case, loop)
+        figures |= {"default_ms": figures[f"{default}_ms"], "ms_without_data": fed}
+        return figures | {"loader": default} | stepper.facts() | time_floors(case, loop)
 
 
 def time_floors(case: Case, loop: Loop) -> dict[str, float]:

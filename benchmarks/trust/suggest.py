@@ -54,7 +54,7 @@ def trained(task: str, seed: int, root: Path, folder: Path, more: Settings) -> S
 def filled_sheet(file: Path, images: ImageSet) -> Path:
     """Stands in for the person who labels."""
     if not file.exists():
-        write_sheet(file, images, [""] * len(images), [0] * len(images))
+        write_sheet(file, images, images.class_names, [("", 0.0)] * len(images))
         header, *rows = csv.reader(io.StringIO(file.read_text(encoding="utf-8-sig")))
         names = (images.class_names[label] for label in images.labels)
         write_table(file, header, ([row[0], name, *row[2:]] for row, name in zip(rows, names, strict=True)))

@@ -160,7 +160,8 @@ def test_a_method_that_needs_pixels_refuses_stored_features(task, tmp_path, meth
 def test_post_hoc_bottlenecks_share_the_store_and_learn_the_same(task, dinov2, tmp_path, method):
     settings = {"method": method, f"{method}.examples": 8, "steps": 12, "precision": "fp32", "backbone": dinov2}
     settings |= {"views.eval.squash": True} | {f"views.train.{step}": 0 for step in ("rotate", "translate", "zoom")}
-    run(task, tmp_path / "adapt", {"method": "adapt", "precision": "fp32", "backbone": dinov2} | NO_NAMES)
+    pooled_only = {"precision": "fp32", "backbone": dinov2, "network.inner_features": False}
+    run(task, tmp_path / "adapt", {"method": "adapt"} | pooled_only | NO_NAMES)
     stored = run(task, tmp_path / "stored", settings | {f"{method}.stored_features": True})
     assert stored["features"]["computed"] == 0
     expected = run(task, tmp_path / "pixels", settings)["target"]

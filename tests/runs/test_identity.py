@@ -147,10 +147,13 @@ def test_a_damaged_file_is_named(copy, tmp_path, capsys, name, text):
 def test_a_stopped_run_answers_with_the_model_that_it_would_have_chosen(task, picture, tmp_path, capsys):
     choosing = {"select": "information", "data.target": task / "target", "eval_every": 1, "checkpoint_every": 1}
     step = run(task, tmp_path, TINY_RUN | choosing | {"steps": 3})["selected_step"]
-    finished, earlier = trainer.load(tmp_path).predict(picture), trainer.load(checkpoints_of(tmp_path)[-2])
+    finished, earlier = trainer.load(tmp_path), trainer.load(checkpoints_of(tmp_path)[-2])
+    answer = finished.predict(picture)
     shutil.rmtree(tmp_path / "model")
     assert main(["explain", str(tmp_path), str(picture)]) == 0 and f"step {step} of 3" in capsys.readouterr().err
-    assert trainer.load(tmp_path).predict(picture) == finished
+    stopped = trainer.load(tmp_path)
+    stopped.model.divide_logits(finished.description.temperature)  # only a finished run is calibrated
+    assert stopped.predict(picture) == answer
     os.truncate(checkpoints_of(tmp_path)[-1] / "selected.safetensors", 9)
     before = contents(tmp_path)
     assert trainer.load(tmp_path).predict(picture) == earlier.predict(picture) and contents(tmp_path) == before
