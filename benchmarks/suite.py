@@ -25,6 +25,7 @@ from sklearn.metrics import balanced_accuracy_score
 
 import trainer
 from benchmarks import RESULTS
+from benchmarks.runs import PROBE_C
 from benchmarks.suite_tasks import FOLDERS, TASKS, VARIANTS, Draw, Task
 from benchmarks.timing import write_csv
 from data_shards import ImageSet, open_images
@@ -35,7 +36,7 @@ from trainer.features.table import FeaturePass, FeatureTable
 from trainer.pipeline import train
 from trainer.recipes.loading import resolve
 
-PROBE_C, FOLDS = 30, 3
+FOLDS = 3
 _KEY = ("task", "variant", "class_names", "seed")
 Row = dict[str, Any]
 

@@ -3,7 +3,7 @@
 python -m benchmarks.explanations.words --data-root DATA [--seeds 3] [--development]
 
 Each task trains `adapt` three ways, without class names: with the phrases, with a table of the same concepts, and with
-neither. The phrases in words/*_development.txt are for tuning, and the others for the figures. The office tables are
+neither. The phrases in phrases/*_development.txt are for tuning, and the others for the figures. The office tables are
 model-labelled by class, and were written before any score was seen. The birds' truth is CUB's class attributes.
 """
 
@@ -20,7 +20,7 @@ from sklearn.metrics import roc_auc_score
 
 import trainer
 from benchmarks import RESULTS
-from benchmarks.adapt import NO_NAMES, Settings, pair, trained
+from benchmarks.runs import NO_NAMES, pair, trained
 from benchmarks.timing import write_csv
 from data_shards import ImageSet, open_images
 from trainer.prediction.model import StoredModel
@@ -95,7 +95,6 @@ def measure(task: str, seed: int, arguments: argparse.Namespace) -> tuple[dict[s
     labelled, test = with_truth(source, words, root), with_truth(target, words, root)
     if name == "birds":
         source = str(as_list(labelled, runs / "waterbirds_source.csv", root))
-    common: Settings = pair(source, target) | NO_NAMES | {"seed": seed, "data.split_seed": seed, "data.root": root}
     ways = {
         "words": {"data.concept_words": words},
         "table": {"data.concepts": class_table(labelled, runs / f"{words.stem}.csv")},
@@ -103,7 +102,7 @@ def measure(task: str, seed: int, arguments: argparse.Namespace) -> tuple[dict[s
     }
     row: dict[str, Any] = {"task": task, "seed": seed}
     for way, more in ways.items():
-        config = trained(common | more, runs)
+        config = trained(pair(source, target) | NO_NAMES | more, seed, root, runs)
         model = trainer.load(config.run_dir, "cpu")
         row[f"accuracy_{way}"] = 100 * model.metrics["target"]["accuracy"]
         if more:
@@ -120,9 +119,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--data-root", type=Path, default=Path("data"))
     parser.add_argument("--seeds", type=int, default=3)
-    parser.add_argument("--only", nargs="+", default=[""], help="the tasks whose names hold one of these")
+    parser.add_argument("--only", nargs="+", default=[""], help="parts of task names; nothing is written")
     parser.add_argument("--development", action="store_true", help="for tuning; nothing is written")
-    parser.add_argument("--runs", type=Path, default=Path("runs/adapt-studies"))
+    parser.add_argument("--runs", type=Path, default=Path("runs/studies"))
     parser.add_argument("--out", type=Path, default=RESULTS)
     arguments, rows, phrases = parser.parse_args(), [], []
     for task in (task for task in TASKS if any(part in task for part in arguments.only)):
@@ -131,9 +130,9 @@ def main() -> None:
             print(row, flush=True)
             rows.append(row)
             phrases += [{"task": task, "seed": seed, "phrase": key, "auc": auc} for key, auc in by_phrase.items()]
-            if not arguments.development:
-                write_csv(arguments.out / "words.csv", rows)
-                write_csv(arguments.out / "words_by_phrase.csv", phrases)
+    if not arguments.development and arguments.only == [""]:
+        write_csv(arguments.out / "words.csv", rows)
+        write_csv(arguments.out / "words_by_phrase.csv", phrases)
 
 
 if __name__ == "__main__":

@@ -15,7 +15,7 @@ from sklearn.metrics import roc_auc_score
 
 import trainer
 from benchmarks import RESULTS
-from benchmarks.adapt import NO_NAMES, PAIRS, Settings, pair, trained
+from benchmarks.runs import NO_NAMES, PAIRS, Settings, pair, trained
 from benchmarks.timing import write_csv
 from data_shards import ImageSet, open_images
 from trainer.prediction.model import StoredModel
@@ -30,8 +30,7 @@ ORDERS_OF_DOMAINS = [
 
 
 def model_of(settings: Settings, seed: int, arguments: argparse.Namespace) -> StoredModel:
-    seeded = settings | {"seed": seed, "data.split_seed": seed, "data.root": arguments.data_root}
-    return trainer.load(trained(seeded, arguments.runs).run_dir, "cpu")
+    return trainer.load(trained(settings, seed, arguments.data_root, arguments.runs).run_dir, "cpu")
 
 
 def listed(images: ImageSet, folder: Path, file: Path) -> str:
@@ -130,14 +129,14 @@ def main() -> None:
     parser.add_argument("study", choices=studies)
     parser.add_argument("--data-root", type=Path, default=Path("data"))
     parser.add_argument("--seeds", type=int, default=3)
-    parser.add_argument("--runs", type=Path, default=Path("runs/adapt-studies"))
+    parser.add_argument("--runs", type=Path, default=Path("runs/studies"))
     parser.add_argument("--out", type=Path, default=RESULTS)
     arguments, rows = parser.parse_args(), []
     for seed in range(arguments.seeds):
         for row in studies[arguments.study](seed, arguments):
             print(row, flush=True)
             rows.append(row)
-        write_csv(arguments.out / f"trust_{arguments.study}.csv", rows)
+    write_csv(arguments.out / f"trust_{arguments.study}.csv", rows)
 
 
 if __name__ == "__main__":

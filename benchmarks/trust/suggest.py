@@ -8,7 +8,6 @@ doubts: a share of a source's labels becomes another class, at random or the cla
 """
 
 import argparse
-import contextlib
 import csv
 import io
 import statistics
@@ -24,7 +23,7 @@ from sklearn.linear_model import LogisticRegression
 
 import trainer
 from benchmarks import RESULTS
-from benchmarks.adapt import PAIRS, PROBE_C, Settings
+from benchmarks.runs import NO_NAMES, PAIRS, PROBE_C, Settings, trained
 from benchmarks.timing import write_csv
 from data_shards import ImageSet, open_images
 from trainer.adaptation.statistics import class_sums
@@ -32,9 +31,7 @@ from trainer.explain.doubting import doubtful_labels
 from trainer.explain.label_sheet import write_sheet, write_table
 from trainer.explain.looking import look_at
 from trainer.explain.suggesting import suggest
-from trainer.pipeline import train
 from trainer.prediction.model import StoredModel
-from trainer.recipes.loading import load_config
 
 TASKS = ("photo to sketch", "photo to cartoon", "webcam to amazon")
 LABELLED_SHARE = 0.05
@@ -42,13 +39,9 @@ SOURCES, WRONG_SHARE = ("pacs/photo", "pacs/sketch", "office31/amazon"), 0.05
 Row = dict[str, Any]
 
 
-def trained(task: str, seed: int, root: Path, folder: Path, more: Settings) -> StoredModel:
-    if not (folder / "metrics.json").exists():
-        # Class names would leave no room to gain.
-        settings = PAIRS[task] | {"adapt.class_names": "never", "seed": seed, "data.root": root, "data.test": "null"}
-        with contextlib.redirect_stdout(io.StringIO()):
-            train(load_config([f"--{key}={value}" for key, value in (settings | more | {"run_dir": folder}).items()]))
-    return trainer.load(folder)
+def model_of(task: str, seed: int, root: Path, runs: Path, more: Settings) -> StoredModel:
+    # Class names would leave no room to gain.
+    return trainer.load(trained(PAIRS[task] | NO_NAMES | {"data.test": None} | more, seed, root, runs).run_dir)
 
 
 def filled_sheet(file: Path, images: ImageSet) -> Path:
@@ -64,7 +57,8 @@ def filled_sheet(file: Path, images: ImageSet) -> Path:
 def labels(root: Path, runs: Path, seed: int) -> Iterator[Row]:
     for task in TASKS:
         folder = runs / f"{task.replace(' ', '-')}-{seed}"
-        first = trained(task, seed, root, folder / "none", {})
+        folder.mkdir(parents=True, exist_ok=True)
+        first = model_of(task, seed, root, runs, {})
         source, target = (first.aligned(open_images(PAIRS[task][f"data.{n}"], root=root)) for n in ("source", "target"))
         count = round(LABELLED_SHARE * len(target))
         choices = {
@@ -76,7 +70,7 @@ def labels(root: Path, runs: Path, seed: int) -> Iterator[Row]:
         old, new = (look_at(first, images).features.numpy() for images in (source, target))
         for choice, rows in choices.items():
             more = {"data.labelled": filled_sheet(folder / f"{choice}.csv", target.subset(rows))} if rows else {}
-            model = trained(task, seed, root, folder / choice, more)
+            model = model_of(task, seed, root, runs, more)
             probe = LogisticRegression(C=PROBE_C, max_iter=500)
             probe.fit(np.concatenate([old, new[rows]]), np.concatenate([source.labels, target.labels[rows]]))
             answers = {"adapt": model.outputs(target).probabilities.argmax(1), "probe": probe.predict(new)}
@@ -89,7 +83,7 @@ def labels(root: Path, runs: Path, seed: int) -> Iterator[Row]:
 
 def doubts(root: Path, runs: Path, seed: int) -> Iterator[Row]:
     # Only its frozen backbone is used, so any adapt run serves.
-    model = trained(TASKS[0], 0, root, runs / f"{TASKS[0].replace(' ', '-')}-0" / "none", {})
+    model = model_of(TASKS[0], 0, root, runs, {})
     for name in SOURCES:
         source, random = open_images(name, root=root), np.random.RandomState(seed)
         classes, true = len(source.class_names), source.labels
@@ -112,13 +106,13 @@ def main() -> None:
     parser.add_argument("study", choices=studies)
     parser.add_argument("--data-root", type=Path, default=Path("data"))
     parser.add_argument("--seeds", type=int, default=3)
-    parser.add_argument("--runs", type=Path, default=Path("runs/suggest-studies"))
+    parser.add_argument("--runs", type=Path, default=Path("runs/studies"))
     parser.add_argument("--out", type=Path, default=RESULTS)
     arguments = parser.parse_args()
     rows: list[Row] = []
     for seed in range(arguments.seeds):
         rows += studies[arguments.study](arguments.data_root, arguments.runs.absolute(), seed)
-        write_csv(arguments.out / f"suggest_{arguments.study}.csv", rows)
+    write_csv(arguments.out / f"suggest_{arguments.study}.csv", rows)
     for task, choice in dict.fromkeys((row["task"], row["choice"]) for row in rows):
         seeds = [row for row in rows if (row["task"], row["choice"]) == (task, choice)]
         means = (f"{key} {statistics.mean(row[key] for row in seeds):.1f}" for key in list(seeds[0])[3:])
