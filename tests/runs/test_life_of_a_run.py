@@ -18,8 +18,10 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, precondition,
 import trainer
 from tests.support import TINY_RUN, checkpoints_of, contents, flags, run
 from trainer.commands.cli import main
+from trainer.storage.run_lock import LEASE
 
 LONGEST = 5
+NO_PROCESS = 2**22  # Linux's numbers end just below it
 SETTINGS = TINY_RUN | {"checkpoint_every": 1, "keep_checkpoints": 2}
 
 
@@ -68,6 +70,8 @@ class RunFolders(RuleBasedStateMachine):
         def flush(descriptor):
             if next(flushes) == kill_at:
                 shutil.copytree(self.folder, remains, ignore=shutil.ignore_patterns("tensorboard"))
+                lease = remains / LEASE  # it must name a dead process, or the next job waits for it to lapse
+                lease.write_text(lease.read_text().replace(f"pid={os.getpid()}", f"pid={NO_PROCESS}"))
             fsync(descriptor)
 
         with mock.patch("os.fsync", flush):
