@@ -32,7 +32,8 @@ class Appearance(NamedTuple):
     @classmethod
     def of(cls, images: ImageSet) -> Self:
         pixels = pixels_of(fair_sample(images, _IMAGES), _SIDE)
-        spread, mean = torch.std_mean(pixels, (0, 2, 3), correction=0)
+        mean = pixels.mean((0, 2, 3))
+        spread = (pixels - mean[:, None, None]).square_().mean((0, 2, 3)).sqrt()  # torch.std takes five times as long
         colours = Colours(*(tuple(part.clamp(min=0.01).double().round(decimals=3).tolist()) for part in (mean, spread)))
         grey, gaps = pixels.mean(1), torch.tensor([1, 2, 4, 8, 16, 32])
         differences = torch.stack([_difference(grey, gap) for gap in gaps.tolist()]) + 1e-12
@@ -51,7 +52,7 @@ def pixels_of(images: ImageSet, side: int) -> Tensor:
 
 
 def _difference(grey: Tensor, gap: int) -> Tensor:
-    return sum((rows[:, gap:] - rows[:, :-gap]).square().mean((1, 2)) for rows in (grey, grey.mT))  # type: ignore[return-value]
+    return sum((rows[:, gap:] - rows[:, :-gap]).square_().mean((1, 2)) for rows in (grey, grey.mT))  # type: ignore[return-value]
 
 
 def colour_concepts(images: ImageSet) -> list[str]:

@@ -46,6 +46,9 @@ class Transformers(Backbone):
             raise InputError(f"backbone: {spec.backbone} is not an image model that takes pixels alone.")
         if hasattr(net.config, "mask_ratio"):  # masking is for its pretraining
             net.config.mask_ratio = 0.0
+        for module in net.modules():
+            if isinstance(module, nn.MultiheadAttention):
+                module.register_forward_pre_hook(_lay_keys_out_by_place)
         super().__init__(spec, net.train(), 0, statistics)
         self.resizes = "interpolate_pos_encoding" in self.arguments
         # A BERT-like pooler is a layer for a pretraining task, and most checkpoints leave it random.
@@ -147,3 +150,11 @@ def _statistics(folder: Path, spec: ModelSpec) -> Sequence[Sequence[float]]:
     mean = mean + bool(rescales and given.get("rescale_offset"))
     std = std * std if given.get("include_top") else std  # EfficientNet's divides twice
     return (mean / white).tolist(), (std / white).tolist()
+
+
+def _lay_keys_out_by_place(_attention: nn.Module, given: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+    """SigLIP pools with torch's attention, which transposes its keys. In a CPU's bf16 that is 20 times as slow."""
+    if len(given) != 3 or given[1] is not given[2] or not torch.is_autocast_enabled("cpu"):
+        return given
+    keys = given[1].transpose(0, 1).contiguous().transpose(0, 1)
+    return given[0], keys, keys
