@@ -1,3 +1,4 @@
+import gc
 import os
 from pathlib import Path
 
@@ -9,6 +10,22 @@ settings.register_profile("seeded", derandomize=True, deadline=None, max_example
 settings.load_profile("seeded")
 
 REPOSITORY = Path(__file__).resolve().parents[1]
+# These go first, so that no worker is left with one of them at the end.
+SLOWEST_FILES = ["test_engines", "test_native_sources", "test_step", "test_docs", "test_adapt", "test_accuracy"]
+SLOWEST_FILES += ["test_export_every_method", "test_failures", "test_run", "test_nt_xent", "test_torch_features"]
+SLOWEST_FILES += ["test_named_sets", "test_baselines", "test_teacher", "test_package"]
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(items):
+    places = {name: place for place, name in enumerate(SLOWEST_FILES)}
+    items.sort(key=lambda item: places.get(item.path.stem, len(places)))
+
+
+def pytest_collection_finish():
+    """Spares every later collection of garbage the millions of objects that the imports have made."""
+    gc.collect()
+    gc.freeze()
 
 
 def pytest_runtest_setup(item):

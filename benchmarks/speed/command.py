@@ -58,12 +58,13 @@ def threads_rows(folder: Path, rehearse: bool) -> list[dict[str, Any]]:
 def engines_rows(folder: Path, rehearse: bool) -> list[dict[str, Any]]:
     """They run side by side to save time, so their speeds are not reported."""
     runs: dict[str, tuple[list[str], dict[str, Any]]] = {"default": (ACCELERATE, {})}
-    runs |= {} if rehearse else {"eager": (ACCELERATE, {"graph": False})}
+    runs["eager"] = ACCELERATE, {"graph": False}
     for stage in ((2,) if rehearse else (1, 2, 3)) if find_spec("deepspeed") else ():
         file = shipped_folder("launch_files", "launch") / f"zero{stage}.yaml"
         port = f"--main_process_port={29600 + os.getpid() % 1000 * 4 + stage}"
         own = {"compile": stage < 3 and not rehearse}
         runs[f"zero{stage}"] = [*ACCELERATE, f"--config_file={file}", "--num_processes=1", port], own
+    runs = dict([runs.popitem()]) if rehearse else runs  # most of a tiny run is its start
     settings = {"steps": 2, "batch_size": 4} if rehearse else {"steps": 400, "eval_every": 400}
 
     def row(name: str) -> dict[str, Any]:

@@ -168,7 +168,11 @@ def test_init_takes_what_fits_and_says_so(task, tmp_path):
         run(task, tmp_path / "fourth", settings)
 
 
-def test_real_photos_with_the_defaults(real_data, tmp_path):
+def test_real_photos_with_the_defaults(real_data, tmp_path, monkeypatch):
+    from trainer.words.naming import read_vocabulary
+
+    # Embedding every phrase that might name a concept would take a third of the run.
+    monkeypatch.setattr("trainer.words.naming.read_vocabulary", lambda *given: read_vocabulary(*given)[::10])
     for domain, count in (("amazon", 12), ("webcam", 14)):
         for name in ("desktop_computer", "laptop_computer", "monitor", "keyboard"):
             (tmp_path / domain / name).mkdir(parents=True)

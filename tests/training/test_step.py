@@ -17,7 +17,7 @@ from benchmarks.speed import gpu_check, step
 from tests.device_reads import ONLY_WHEN_LOGGING, WATCHED, noting_reads
 from tests.support import ACCELERATE, REPOSITORY, assert_same_state, environment, run
 from tests.traced import compile_with
-from tests.warm import WarmProcess
+from tests.warm import WarmProcess, fork_benchmark_cases
 
 STARTING = threading.Lock()
 
@@ -78,8 +78,9 @@ def test_the_projection_prices_an_all_reduce_within_a_node_as_a_ring():
 
 
 def warm_popen(command, stdout, env, **_):
+    prepare = None if "benchmarks.speed.features" in command else fork_benchmark_cases  # one stage still spawns
     with STARTING:
-        return WarmProcess(command[1:], Path(stdout.name), env | environment())
+        return WarmProcess(command[1:], Path(stdout.name), env | environment(), prepare)
 
 
 def test_every_stage_of_the_gpu_check_runs_at_a_tiny_size(tmp_path, monkeypatch):
