@@ -10,7 +10,7 @@ ifeq ($(shell uname -s),Linux)
 EXTRAS := $(EXTRAS),dali,nvcc
 endif
 
-.PHONY: demo docs quick test lint cluster-check gpu-check bounds-check
+.PHONY: demo docs quick test pytest lint cluster-check gpu-check bounds-check
 
 demo: $(VENV)/.installed
 	$(BIN)/conceptshift demo
@@ -19,9 +19,14 @@ demo: $(VENV)/.installed
 docs: $(VENV)/.installed-extras
 	NO_MKDOCS_2_WARNING=1 $(BIN)/mkdocs build
 
+# Side by side, since the tests often leave a core waiting.
+test: $(VENV)/.installed-extras
+	$(MAKE) --no-print-directory -j3 lint docs pytest
+
 # The tests start many processes, each of which would otherwise compile torch anew where bytecode is turned off.
-test: lint docs
-	PYTHONDONTWRITEBYTECODE= OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist loadfile
+# tests/conftest.py puts the slowest files first.
+pytest: $(VENV)/.installed-extras
+	MAKEFLAGS= PYTHONDONTWRITEBYTECODE= OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder
 
 # Under a minute, for use while editing.
 quick: $(VENV)/.installed-extras

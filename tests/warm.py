@@ -11,10 +11,12 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from unittest import mock
 
+_ROOT = Path(__file__).resolve().parents[1]
+_METHODS = sorted(_ROOT.glob("trainer/methods/**/[!_]*.py"))
 _PROCESSES = multiprocessing.get_context("forkserver")
-_SLOW_IMPORTS = ["trainer.commands.cli", "trainer.pipeline", "trainer.methods.unified", "data_shards.packing", "timm"]
+_SLOW_IMPORTS = ["trainer.commands.cli", "trainer.pipeline", "data_shards.packing", "timm"]
 _SLOW_IMPORTS += ["torch._dynamo", "accelerate.commands.accelerate_cli", "sklearn.svm", "deepspeed", __name__]
-_SLOW_IMPORTS += ["trainer.methods.adapt", "trainer.methods.rce", "trainer.methods.concept_uda"]
+_SLOW_IMPORTS += [".".join(file.relative_to(_ROOT).with_suffix("").parts) for file in _METHODS]
 _SLOW_IMPORTS += ["transformers.models.dinov2.modeling_dinov2", "transformers.models.siglip.modeling_siglip"]
 _WRITE_ENVIRONMENT = "import json, os, sys; json.dump({**os.environ}, open(sys.argv[1] + os.environ['RANK'], 'w'))"
 
@@ -92,7 +94,7 @@ def run_ranks(launcher, words, log, environment):
         own = {name: value for name, value in given.items() if not name.startswith("TORCHELASTIC_")}
         ranks.append(WarmProcess(words, log, own, take_turns_on_one_core))
     try:
-        assert all(rank.wait(900) == 0 for rank in ranks), log.read_text()[-8000:]
+        assert ranks and all(rank.wait(900) == 0 for rank in ranks), log.read_text()[-8000:]
     finally:
         for rank in ranks:
             rank.kill()
