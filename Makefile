@@ -5,6 +5,9 @@ PYTHON ?= python3
 BOUNDS_VENV ?= build/bounds
 QUICK_TESTS := tests/data/test_order.py tests/data/test_views.py \
 	$(patsubst %,tests/training/test_%.py,settings metrics baseline_formulas concept_uda)
+# These use the libraries for file formats, trackers and locks, and no other from the dev extra.
+LIBRARY_TESTS := $(patsubst %,tests/data/test_%.py,deep_images image_files ordinary_files) \
+	tests/ecosystem/test_trackers.py tests/runs/test_lock.py tests/distributed/test_cpu_quota.py
 EXTRAS := dev,deepspeed,onnx,dicom,heic,parquet,excel,pandas,mlflow,wandb,docs
 ifeq ($(shell uname -s),Linux)
 EXTRAS := $(EXTRAS),dali,nvcc
@@ -53,6 +56,7 @@ bounds-check:
 	$(BOUNDS_VENV)/bin/python -m pip install uv pytest hypothesis
 	$(BOUNDS_VENV)/bin/uv pip install --python $(BOUNDS_VENV) --resolution lowest-direct -e ".[$(EXTRAS:dev,%=%)]"
 	PYTHONDONTWRITEBYTECODE= $(BOUNDS_VENV)/bin/pytest -m bounds -v tests/bounds
+	PYTHONDONTWRITEBYTECODE= $(BOUNDS_VENV)/bin/pytest -q $(LIBRARY_TESTS)
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

@@ -30,7 +30,8 @@ FAMILIES = {"dinov2": VISION} | {name: {"vision_config": VISION, "text_config": 
 
 def test_exactly_the_lower_bounds_are_installed():
     project = tomllib.loads((REPOSITORY / "pyproject.toml").read_text())["project"]
-    extras = ["deepspeed", "onnx", *["dali"] * (sys.platform == "linux")]
+    extras = ["deepspeed", "onnx", "dicom", "heic", "parquet", "excel", "pandas", "mlflow", "wandb"]
+    extras += ["dali"] * (sys.platform == "linux")
     lines = project["dependencies"] + [line for name in extras for line in project["optional-dependencies"][name]]
     bounds = {need.name: Version(next(iter(need.specifier)).version) for need in map(Requirement, lines)}
     assert {name: Version(Version(version(name)).public) for name in bounds} == bounds
@@ -80,6 +81,12 @@ def test_an_avif_image_is_read(demo, tmp_path):
     assert main(["predict", str(demo), str(tmp_path / "image.avif"), f"--out={tmp_path}/out.csv"]) == 0
     (row,) = csv.DictReader((tmp_path / "out.csv").read_text(encoding="utf-8-sig").splitlines())
     assert 0 < float(row["confidence"]) <= 1
+
+
+def test_answers_come_as_a_data_frame(demo, task):
+    files = sorted(task.glob("test/*/*.png"))
+    model = trainer.load(demo, "cpu")
+    assert model.frame(files)["label"].tolist() == [answer.label for answer in model.predict(files)]
 
 
 @pytest.mark.parametrize("family", FAMILIES)
