@@ -34,6 +34,9 @@ class Network(Section):
     inner_features: bool | None = None
     """Set what an inner block sees beside the pooled features, which makes a ViT's four times as wide. By default a
     new adapt run has them, and any other if `init`'s model does."""
+    regions: bool | None = None
+    """Store 16 regions of like patches with each image's features, for part concepts. That takes a ViT-S 12 kB more.
+    By default a new adapt run has them, unless inner_features is false or adapt.parts is never."""
 
     @property
     def stored_pooling(self) -> Literal["published", "hidden_state"]:

@@ -27,7 +27,7 @@ from trainer.methods.base import Method, Need, Step, StreamName
 from trainer.models.backbones import Backbone
 from trainer.models.batch_norm import share_statistics
 from trainer.models.compiling import expected_rate
-from trainer.words.concepts import label_with_words
+from trainer.words.concepts import label_with_words, score_with_words
 from trainer.words.reader import Reader
 
 _log = logging.getLogger(__name__)
@@ -136,6 +136,10 @@ class Feed:
             images = dataclasses.replace(sets[name], concepts=own)
             self.streams[name] = dataclasses.replace(self.streams[name], images=images)
         return {"words": {"text_model": self.reader.name, "seconds": self.reader.seconds, "warnings": warnings}}
+
+    def phrases(self, images: ImageSet) -> np.ndarray:
+        """See `Given.phrases`. All ranks call it."""
+        return from_first_rank(score_with_words(images, self._sets["source"], self._word_concepts, self.reader))
 
     def batches(self, start_step: int) -> Generator[dict[str, Batch], None, None]:
         if self.features is None:

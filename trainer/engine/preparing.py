@@ -17,7 +17,7 @@ from trainer.engine import speed_ups
 from trainer.engine.checkpoints import Checkpoint
 from trainer.engine.feed import Feed
 from trainer.engine.graph import GraphStepper
-from trainer.engine.starting_point import initial_memory, take_initial_weights
+from trainer.engine.starting_point import initial_memory, initial_model, take_initial_weights
 from trainer.engine.stepper import Stepper
 from trainer.engine.teaching import Teaching
 from trainer.engine.updates import UpdatesStepper, has_own_updates
@@ -82,7 +82,9 @@ def prepare_method(method: Method, feed: Feed, accelerator: Accelerator, resumed
         config.data.balanced,
         facts.get("init", {}).get("taken", []),
         lambda: initial_memory(config) if not config.data.source or (config.init and not resumed) else None,
+        lambda: initial_model(config, method.spec) if config.init and not resumed else None,
         feed.reader,
+        feed.phrases,
         features,
         functools.partial(feed.peek, backbone),
         Teaching(config, launch, accelerator, feed),

@@ -68,6 +68,6 @@ def loop_from(
         _log.warning("%s", edited)
     notes["settings"], notes["working_directory"] = config.as_written(), str(Path.cwd())
     notes["model"] = describe_model(config, method, splits, step=0, steps=config.steps).model_dump(mode="json")
-    for name in ["init"] * bool(config.init) + ["adaptation"] * ("adaptation" in facts):
+    for name in ["init"] * bool(config.init) + [own for own in ("adaptation", "concepts") if own in facts]:
         facts[name] = notes.setdefault(name, facts.get(name))
     return Loop(config, stepper, feed, selection, checkpoints, notes, resumed.step if resumed else 0)

@@ -51,6 +51,9 @@ def with_inherited_settings(config: Config) -> Config:
     if network.inner_features is None:
         is_new = earlier is None and before is None and method_class(config.method).likes_inner_features
         network.inner_features = before.inner_features if before else is_new or None
+    if network.regions is None and method_class(config.method).likes_inner_features:
+        is_wanted = network.inner_features and config.options.get("parts") != "never"
+        network.regions = before.regions if before else is_wanted or None
     if network.whitening is None and before and config.init:
         network.whitening = before.whitening
     if not config.data.source:  # the memory of the source fits only these features, and the head only this size
@@ -110,6 +113,19 @@ def initial_memory(config: Config) -> SourceMemory | None:
     return SourceMemory(*(tensors[name] for name in SourceMemory._fields)) if tensors else None
 
 
+def initial_model(config: Config, spec: ModelSpec) -> Classifier | None:
+    """`init`'s model as it was trained, if it has this method, these classes and concepts, and these features."""
+    folder = _model_folder(config.init or "")
+    description = read_description(folder).model_copy(update={"temperature": 1.0})
+    ours, theirs = (
+        (own.backbone, own.image_size, own.network.inner_features, own.class_names, own.concept_names)
+        for own in (spec, description.spec)
+    )
+    if (description.method, theirs) != (config.method, ours):
+        return None
+    return rebuild_model(description, read_weights(folder, description), folder / DESCRIPTION, description.method)
+
+
 def _fill_in(config: Config, backbone: str, image_size: Any) -> None:
     if config.backbone == "auto":
         config.backbone = backbone
@@ -142,6 +158,8 @@ def take_initial_weights(method: Method, config: Config) -> dict[str, Any]:
         else:
             part.load_state_dict(weights, strict=False)
             taken.append(name)
+    if spec.parts is not None and description.method == config.method and same_names:  # the method takes the rest
+        left = {name: reason for name, reason in left.items() if name.startswith("backbone")}
     reasons = "; ".join(f"{name} ({reason})" for name, reason in left.items())
     if not taken:
         raise InputError(f"init: nothing of {config.init}, a {spec.backbone} model, fits this run: {reasons}.")

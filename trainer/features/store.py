@@ -27,6 +27,7 @@ from trainer.models.backbones import Backbone
 from trainer.models.text_encoder import TextEncoder
 
 FORMAT, VERSION = "conceptshift-features", 1
+"""A chunk that also holds regions has version 2, and lies in a folder that only their readers look in."""
 _TEXTS_IN_A_CHUNK = 32
 _log = logging.getLogger(__name__)
 
@@ -58,7 +59,8 @@ class Places:
                 if number < 0:
                     raise FileNotFoundError("a chunk is missing")
                 with safe_open(self.files[number], "pt") as chunk:  # mapped, so only these rows are read
-                    features[own] = chunk.get_tensor("features").numpy()[self.rows[places[own]]]
+                    parts = (chunk.get_tensor(name).numpy() for name in sorted({*chunk.keys()} - {"keys"}))
+                    features[own] = np.hstack([part[self.rows[places[own]]] for part in parts])
             except FileNotFoundError as error:
                 raise TrainingError(f"Stored features vanished during the run ({error}). Run it again.") from None
         return torch.from_numpy(features)
@@ -66,7 +68,8 @@ class Places:
 
 class FeatureStore:
     def __init__(self, network: Backbone | TextEncoder, view: View | None = None) -> None:
-        self.width = network.width
+        self._halved = network.regions_width if isinstance(network, Backbone) else 0
+        self.width = network.width + self._halved
         self.folder = cache_folder() / "features" / f"v{VERSION}-{_fingerprint(network, view)}"
 
     def find(self, keys: np.ndarray, only_float32: bool = False, verify: bool = False) -> Places:
@@ -88,9 +91,12 @@ class FeatureStore:
         return places
 
     def add(self, keys: np.ndarray, features: Tensor, precision: str) -> None:
-        """`precision` is that of the backbone's arithmetic. Features are stored as float32."""
-        tensors = {"keys": torch.from_numpy(keys).contiguous(), "features": features.float().cpu().contiguous()}
-        content = save(tensors, {"format": f"{FORMAT} {VERSION}"})
+        """`precision` is that of the backbone's arithmetic. Features are stored as float32, and regions as float16."""
+        whole, regions = features.cpu().tensor_split([self.width - self._halved], 1)
+        tensors = {"keys": torch.from_numpy(keys), "features": whole.float()}
+        tensors |= {"regions": regions.half()} if self._halved else {}
+        contiguous = {name: own.contiguous() for name, own in tensors.items()}
+        content = save(contiguous, {"format": f"{FORMAT} {VERSION + bool(self._halved)}"})
         own = self.folder / f"{secrets.token_hex(8)}.unnamed"  # another run may be writing the same chunk
         try:
             self.folder.mkdir(parents=True, exist_ok=True)
@@ -142,6 +148,7 @@ def _text_key(text: str) -> int:
 
 def _fingerprint(network: Backbone | TextEncoder, view: View | None) -> str:
     described = [view and dataclasses.asdict(view), network.description()]
+    described += ["regions"] * bool(isinstance(network, Backbone) and network.finder)
     digest = hashlib.sha256(json.dumps(described, sort_keys=True).encode())
     for name, tensor in network.state_dict().items():
         if not name.startswith("whitening."):

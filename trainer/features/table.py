@@ -21,7 +21,7 @@ from trainer.features.store import FeatureStore, Places, image_keys
 from trainer.models.backbones import Backbone
 
 _log = logging.getLogger(__name__)
-LARGEST_HELD = 128 * 2**20
+LARGEST_HELD = 256 * 2**20
 """Bytes. A table up to this size is kept on the device; of a larger one, only the rows that are asked for are read."""
 _ROWS_IN_A_MESSAGE = 8192
 
@@ -51,7 +51,7 @@ class FeatureTable:
             self._places = self._find()
         if self._ranks > 1:
             self._share_between_disks()
-        is_small = len(self) * backbone.width * 4 <= LARGEST_HELD
+        is_small = len(self) * self._store.width * 4 <= LARGEST_HELD
         self._held = self._read(np.arange(len(self))).to(how.device) if is_small else None
 
     def __len__(self) -> int:

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from data_shards import ImageSet
@@ -108,6 +109,7 @@ class Review:
         if not len(source):
             assert memory is not None
             recalled, kinds = memory.recall()
+            recalled = F.pad(recalled, (0, self.model.first_backbone().regions_width))  # it has no regions
             return look(self.model, recalled.to(self.feed.launch.device).split(1024)), kinds, memory.classes
         found = find_kinds(source.labels, source.concepts)
         rows = some_of_each(found.of_images, source.content_ids, self.size, _FEWEST_OF_A_KIND)

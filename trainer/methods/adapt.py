@@ -1,6 +1,7 @@
 """A concept model on a frozen foundation backbone, with or without concept labels and target labels.
 
-It labels the target once, from stored features and its teachers, and then trains a concept head on both domains.
+It labels the target once, from stored features and its teachers, and then trains a concept head on both domains:
+a few parts of the image for each class, or concept embeddings where parts would cost accuracy.
 """
 
 import dataclasses
@@ -8,6 +9,7 @@ import logging
 import math
 from typing import Any, Literal
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from pydantic import field_validator, model_validator
@@ -15,19 +17,29 @@ from torch import Tensor
 
 from data_shards import Batch, ImageSet
 from trainer.adaptation.class_names import Names, read_class_names
+from trainer.adaptation.concept_probe import concept_accuracies, fit_concept_probe
 from trainer.adaptation.groups import find_groups, free_concepts
 from trainer.adaptation.kinds import fair_sample, sample_size
 from trainer.adaptation.labelled import Features, Labelled, read_labelled
 from trainer.adaptation.labelling import Constants, Hints, Teacher
+from trainer.adaptation.parts import Lesson, Parts
 from trainer.adaptation.source_memory import SourceMemory
 from trainer.adaptation.space import Space
-from trainer.adaptation.target_labels import SMALL_TARGET, label_target
-from trainer.collectives import from_first_rank, from_previous_row
+from trainer.adaptation.statistics import mean_class_accuracy
+from trainer.adaptation.target_labels import SMALL_TARGET, TargetLabels, label_target
+from trainer.collectives import from_first_rank, rank
 from trainer.config import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, Section, Share
 from trainer.errors import InputError, nearest
+from trainer.methods._embeddings import swap_losses, weighted_class_loss
+from trainer.methods._parts import PartSearch, Sample, erase_concepts, why_no_parts
 from trainer.methods._teacher import SmallTeacher, why_not_tune
 from trainer.methods.base import Batches, Given, Losses, Method, Need, Step, StreamName
+from trainer.models.backbones import build_backbone
+from trainer.models.classifier import Classifier
 from trainer.models.concept_embedding import ConceptEmbeddingModel
+from trainer.models.erasure import Erasure
+from trainer.models.parts import PartModel
+from trainer.models.regions import Regions
 from trainer.models.spec import ModelSpec
 from trainer.objectives.contrast import contrastive_loss
 from trainer.objectives.supervised import accuracy, at_least_float32, concept_loss, labels_of
@@ -52,10 +64,14 @@ class Settings(Section):
     """The target's class shares or counts, if you know them, as in [healthy=9, faulty=1]. Other classes have none."""
     class_names: Literal["auto", "always", "never"] = "auto"
     """Let `text_model` read the class names as a second teacher; auto does if that works on the labelled images."""
+    parts: Literal["auto", "always", "never"] = "auto"
+    """Find each concept in a part of the image, in place of concept embeddings; auto does if that costs little."""
+    without: list[str] | None = None
+    """Concepts of `init`'s model that this one must not rely on. `conceptshift edit` sets it."""
     discovered: NonNegativeInt | None = None
     """Concepts to discover beside the labelled ones; by default as many as it takes to tell the classes apart."""
     grouped: bool = True
-    """Discovered concepts are what groups of similar classes share. Otherwise training alone shapes them."""
+    """Without parts, discovered concepts are what groups of similar classes share. false leaves them to training."""
     embedding_size: PositiveInt = 16
     """Size of each concept's positive and negative embedding."""
     lambda_c: NonNegativeFloat = 2.0
@@ -100,7 +116,7 @@ class Adapt(Method):
     keeps_head = follows_probe = False
     names = Names({})
     hesitation: str | None = None
-    model: ConceptEmbeddingModel
+    model: ConceptEmbeddingModel | PartModel
     settings: Settings
     # The labelling, which checkpoints hold.
     kinds: Tensor
@@ -113,6 +129,10 @@ class Adapt(Method):
     groups: Tensor
     meanings: Tensor
     first_concepts: Tensor
+    concept_weight: Tensor
+    concept_bias: Tensor
+    anchors: Tensor
+    part_names: Tensor
     # What follows from it.
     masks: Tensor
     kinds_of_classes: Tensor
@@ -131,7 +151,9 @@ class Adapt(Method):
         self.register_load_state_dict_pre_hook(Adapt._take_labelling)
 
     @classmethod
-    def build_model(cls, spec: ModelSpec, settings: Settings) -> ConceptEmbeddingModel:
+    def build_model(cls, spec: ModelSpec, settings: Settings) -> ConceptEmbeddingModel | PartModel:
+        if spec.parts is not None:
+            return PartModel(spec, build_backbone(spec).requires_grad_(False))
         bits, tabled = math.ceil(math.log2(spec.classes)), spec.concepts - len(spec.word_concepts)
         # The most that may be needed. The spare ones are dropped once the features are known.
         most = 0 if tabled >= 2 * bits else max(16, 6 * bits)
@@ -148,46 +170,87 @@ class Adapt(Method):
     def prepare(self, given: Given) -> dict[str, Any]:
         images, earlier = given.images, given.source_memory()
         self.source_memory, self.keeps_head = earlier, {"backbone.whitening", "embed"} <= set(given.initial_parts)
+        self.keeps_head &= not self.settings.without
         if "target" in images and not hasattr(self, "meanings"):
 
             def is_far() -> bool:
-                own = read_labelled({"source": images["source"]}, given.peek, self.model.backbone.part_widths)
+                width, widths = self.model.backbone.width, self.model.backbone.part_widths
+                own = read_labelled({"source": images["source"]}, lambda some: given.peek(some)[:, :width], widths)
                 return from_first_rank(Space(own.source, own.source_kinds, own.widths).is_far)
 
             remembered = earlier.meanings if earlier and earlier.meanings.numel() else None
             source, policy = images.get("source", remembered), self.settings.class_names
             self.names = read_class_names(self.spec.class_names, source, images["target"], given.words, policy, is_far)
-        features = given.features()
+        before, erasure = self._earlier_model(given)
+
+        def features(some: ImageSet) -> Tensor:
+            return erasure(given.features()(some)[:, : self.model.backbone.width])
+
         labelled = read_labelled(images, features, self.model.backbone.part_widths, earlier)
         is_copy = earlier is not None and not {"source", "labelled"} & images.keys()  # a copy of a copy would fade
         memory = earlier if earlier and is_copy else from_first_rank(labelled.memory())
-        facts = {} if hasattr(self, "kinds") else self._label(given, labelled, memory)
+        facts, of_head = dict[str, Any](), dict[str, Any]()
+        if not hasattr(self, "kinds"):
+            found, facts = self._label(given, labelled, memory, features)
+            of_head = self._start_head(given, found, memory, before, erasure)
+        elif self.spec.concepts and {"source", "target"} <= images.keys() and not hasattr(self, "concept_weight"):
+            self._teach_concepts(given, Sample.of(images, given.features()))  # an earlier release began the run
         if not hasattr(self, "meanings"):
             self._keep(True, meanings=memory.meanings if self.names.meanings is None else self.names.meanings)
         self.source_memory = memory._replace(groups=self.groups.round().cpu(), meanings=self.meanings.cpu())
 
-        # Where the target is the source's own domain, fitting the labelled images counts for more than reach.
         has_moved = "target" not in images or float(self.distance) >= Constants.least_distance
+        if isinstance(self.model, PartModel):
+            noise = torch.randn(_DROPOUT_MASKS, len(self.anchors), generator=torch.Generator().manual_seed(given.seed))
+            self._keep(False, masks=noise)
+            self.model.head.requires_grad_("source" in images)  # without the source, only the detectors adapt
+        else:
+            self._ready_embeddings(given, has_moved)
+        if not has_moved and "labelled" not in images:
+            self.hesitation = "the target is so like the source that it need not"
+        return {"concepts": of_head} | ({"adaptation": facts} if "target" in images else {})
+
+    def _ready_embeddings(self, given: Given, has_moved: bool) -> None:
+        assert self.source_memory is not None
+        # Where the target is the source's own domain, fitting the labelled images counts for more than reach.
         rate = self.settings.dropout / (1 if has_moved else 2)
         # A new domain's features are fainter. Where few images show that, the head learns it from faded ones.
         is_small = has_moved and len(self.kinds) < SMALL_TARGET
         strengths = torch.linspace(_FAINTEST if is_small else 1, 1, _DROPOUT_MASKS)[:, None]
         self._keep(False, masks=(self._draws >= rate) / (1 - rate) * strengths)
         self._keep(False, kinds_of_classes=F.one_hot(self.kind_classes, self.spec.classes).float())
-        if "source" not in images:
+        if "source" not in given.images:
             recalled, kinds = self.source_memory.recall(given.balanced)
-            self._keep(False, recalled=recalled, recalled_kinds=kinds)
-        if "target" not in images:
-            return {}
-        is_alone = hasattr(self, "probe_weight") and not self.target_hints()
+            self._keep(False, recalled=F.pad(recalled, (0, self.model.backbone.regions_width)), recalled_kinds=kinds)
+        is_alone = "target" in given.images and hasattr(self, "probe_weight") and not self.target_hints()
         self.follows_probe = is_small and is_alone and self.settings.lambda_probe > 0
-        if not has_moved and "labelled" not in images:
-            self.hesitation = "the target is so like the source that it need not"
-        return {"adaptation": facts}
 
-    def _label(self, given: Given, labelled: Labelled, memory: SourceMemory) -> dict[str, Any]:
-        """Fills the buffers that a checkpoint holds, and starts the model. Returns what it found, for metrics.json."""
-        images, features = given.images, given.features()
+    def _earlier_model(self, given: Given) -> tuple[Classifier | None, Erasure]:
+        """`init`'s, if this run builds on its parts or removes its concepts, and all that has been removed so far."""
+        if isinstance(self.model, PartModel):  # it has been resumed
+            return None, self.model.erasure
+        device, without = self.model.head.weight.device, self.settings.without
+        before, erasure = given.initial_model(), Erasure(self.model.backbone.width).to(device)
+        if isinstance(before, PartModel):
+            erasure = before.erasure
+        elif not without:
+            return None, erasure
+        if without:
+            _check_removal(without, before, given, self.model.backbone.finder is not None, self.settings.parts)
+        assert before is not None
+        before, erasure = before.to(device), erasure.to(device)
+        if without:
+            sample = Sample.of(given.images, given.features())
+            if rank() == 0:
+                erase_concepts(erasure, before, without, sample, self.spec.classes)
+            erasure.load_state_dict(from_first_rank({key: own.cpu() for key, own in erasure.state_dict().items()}))
+        return before, erasure
+
+    def _label(
+        self, given: Given, labelled: Labelled, memory: SourceMemory, features: Features
+    ) -> tuple[TargetLabels, dict[str, Any]]:
+        """Fills the buffers that a checkpoint holds. Also returns what it found, for metrics.json."""
+        images = given.images
         target, space = images.get("target"), Space(labelled.source, labelled.source_kinds, labelled.widths)
         teachers = {"names": self.names.teacher} if self.names.teacher else {}
         facts: dict[str, Any] = {"class_names": self.names.facts}
@@ -195,20 +258,19 @@ class Adapt(Method):
             facts["tuned"] = {"used": False, "said": f"No network was tuned: {reason}."}
         else:
             teachers["tuned"], facts["tuned"] = self._tuned_teacher(given)
+        if self.settings.without and target and teachers:
+            answers = label_target(labelled, space, target, features, (), self._shares).kinds
+            teachers = _those_that_agree(teachers, target, memory.classes[answers], self.spec.classes)
         found = label_target(labelled, space, target, features, list(teachers.values()), self._shares)
         classes, whitening = memory.classes, self.model.backbone.whitening
-        groups = from_first_rank(self._groups(memory, len(found.kinds)))
-        self.model.drop_concepts(self.model.concept_names[self.spec.concepts + groups.shape[1] :])
         assert whitening is not None
         if not self.keeps_head:
             whitening.centre.copy_(found.centre)
             whitening.matrix.copy_(found.matrix)
-            self.model.start_from_groups(groups, first=self.spec.concepts)
         self._keep(True, kinds=found.kinds, weights=found.weights, distance=torch.tensor(found.distance))
-        self._keep(True, groups=torch.where(groups < 0, -1, groups.clamp(_GROUP_DOUBT, 1 - _GROUP_DOUBT)))
         self._keep(True, kind_classes=classes, kind_concepts=memory.concepts)
         if target is None:
-            return {}
+            return found, {}
         weight, bias = whitening.after(*found.probe)
         self._keep(True, probe_weight=weight, probe_bias=bias)
         for name, teacher in teachers.items():
@@ -217,10 +279,89 @@ class Adapt(Method):
         if "source" in images:
             kinds = labelled.source_kinds
             facts["source_accuracy"] = space.held_out_accuracy(labelled.source, kinds, classes.to(kinds))
-        else:
-            self._keep(True, first_concepts=self._concepts_of(target, features))
         facts |= {"teachers": ["probe", *teachers], "distance": found.distance, "part_weights": space.weights.tolist()}
-        return facts | ({"trust_in_source": found.trust} if labelled.shots else {})
+        return found, facts | ({"trust_in_source": found.trust} if labelled.shots else {})
+
+    def _start_head(
+        self, given: Given, found: TargetLabels, memory: SourceMemory, before: Classifier | None, erasure: Erasure
+    ) -> dict[str, Any]:
+        """Chooses between parts and concept embeddings, and gives that head its first weights."""
+        images, spec, backbone = given.images, self.spec, self.model.backbone
+        reason = why_no_parts(backbone, self.settings, len(found.kinds), spec.classes)
+        if self.keeps_head:
+            reason = "the model that it goes on from has none"
+        facts: dict[str, Any] = {"parts": {"used": False, "reason": reason}}
+        if isinstance(before, PartModel) and backbone.finder and self.settings.parts != "never":
+            reason = None
+        if "source" not in images:
+            if reason is None and isinstance(before, PartModel):
+                spec = dataclasses.replace(spec, parts=before.concept_names[spec.concepts :])
+                self._use_parts(spec, Parts(before.detectors, before.head, before.detectors.directions), erasure)
+                facts = {"parts": {"used": True}}
+            elif reason is None:
+                facts["parts"]["reason"] = "that takes the source's images"
+        elif spec.concepts or reason is None:
+            sample = Sample.of(images, given.features())
+            concepts, accuracies = self._teach_concepts(given, sample)
+            if reason is None:
+                search = PartSearch(spec, self.settings, sample, self._lesson(given, sample, concepts), erasure)
+                parts = from_first_rank(search.run(before, given.seed) if rank() == 0 else None)
+                assert parts is not None
+                facts["parts"] = parts.facts
+                if parts.parts:
+                    self._use_parts(parts.spec, parts.parts, erasure)
+                    accuracies = list(parts.concept_accuracies)
+            if spec.concepts:
+                facts["held_out_accuracy"] = dict(zip(spec.concept_names, accuracies, strict=True))
+        if isinstance(self.model, ConceptEmbeddingModel):
+            groups = from_first_rank(self._groups(memory, len(found.kinds)))
+            self.model.drop_concepts(self.model.concept_names[spec.concepts + groups.shape[1] :])
+            if not self.keeps_head:
+                self.model.start_from_groups(groups, first=spec.concepts)
+            self._keep(True, groups=torch.where(groups < 0, -1, groups.clamp(_GROUP_DOUBT, 1 - _GROUP_DOUBT)))
+        if "source" not in images and "target" in images:
+            self._keep(True, first_concepts=self._concepts_of(images["target"], given.features()))
+        return facts
+
+    def _use_parts(self, spec: ModelSpec, parts: Parts, erasure: Erasure) -> None:
+        device = self.model.head.weight.device
+        self.spec, self.model = spec, PartModel(spec, self.model.backbone)
+        self.model.detectors, self.model.head, self.model.erasure = parts.detectors, parts.head, erasure
+        for trained in (parts.detectors, parts.head):
+            trained.to(device).requires_grad_()
+        numbers = torch.tensor([int(name.removeprefix("concept_")) for name in spec.parts or ()], dtype=torch.int64)
+        anchors = F.normalize(parts.anchors.detach(), dim=1)
+        self._keep(True, anchors=anchors, part_names=numbers, groups=torch.zeros(spec.classes, 0))
+
+    @torch.no_grad()
+    def _teach_concepts(self, given: Given, sample: Sample) -> tuple[Tensor, list[float | None]]:
+        """Fits the probe that gives target images their concepts, to the source's labels and to the phrases' scores.
+
+        Returns the sample's concepts, and the probe's accuracy for each on labelled images that it has not seen.
+        """
+        rows, is_target = self.model.backbone(sample.stored), sample.is_target
+        known = [sample.labelled.concepts, *([given.phrases(sample.target)] if sample.target else [])]
+        concepts = torch.from_numpy(np.concatenate(known)).to(rows)
+        if not self.spec.concepts:
+            return concepts, []
+        held_out = sample.is_held_out & ~is_target
+        weight, bias = fit_concept_probe(rows, torch.where(held_out[:, None], -1, concepts))
+        accuracies = concept_accuracies(F.linear(rows[held_out], weight, bias).sigmoid(), concepts[held_out])
+        weight, bias = from_first_rank([own.cpu() for own in fit_concept_probe(rows, concepts)])
+        self._keep(True, concept_weight=weight, concept_bias=bias)
+        return torch.where(is_target[:, None], self._taught_concepts(rows), concepts), accuracies
+
+    def _taught_concepts(self, features: Tensor) -> Tensor:
+        return F.linear(features, self.concept_weight, self.concept_bias).float().sigmoid()
+
+    def _lesson(self, given: Given, sample: Sample, concepts: Tensor) -> Lesson:
+        ids = given.images["target"].content_ids if sample.target else np.zeros(0)
+        rows = np.argsort(ids, kind="stable")[: len(sample.target or ())]  # as `fair_sample` takes them
+        labels = torch.cat([sample.labels, self.kind_classes[self.kinds[rows]]])
+        weights = F.pad(self.weights[rows], (len(sample.labelled), 0), value=1)
+        return Lesson(
+            Regions.unpacked(sample.stored[:, self.model.backbone.width :]).features, labels, concepts, weights
+        )
 
     def _tuned_teacher(self, given: Given) -> tuple[Teacher, dict[str, Any]]:
         images = given.images
@@ -251,7 +392,11 @@ class Adapt(Method):
 
     def _take_labelling(self, state: dict[str, Tensor], prefix: str, *_: Any) -> None:
         """A checkpoint holds the target's labels, lacks the spare concepts, and has settled what the others mean."""
-        self.model.drop_concepts(self.model.concept_names[len(state[f"{prefix}model.mixer.bias"]) :])
+        if (numbers := state.get(f"{prefix}part_names")) is None:
+            self.model.drop_concepts(self.model.concept_names[len(state[f"{prefix}model.mixer.bias"]) :])
+        elif not isinstance(self.model, PartModel):
+            self.spec = dataclasses.replace(self.spec, parts=tuple(f"concept_{own}" for own in numbers.tolist()))
+            self.model = PartModel(self.spec, self.model.backbone).to(self.model.head.weight.device)
         # Those of earlier releases lack some of it, and the earliest list free concepts with the kinds'.
         state[f"{prefix}kind_concepts"] = state[f"{prefix}kind_concepts"][:, : self.spec.concepts]
         free = torch.full((self.spec.classes, len(self.model.concept_names) - self.spec.concepts), -1.0)
@@ -275,31 +420,46 @@ class Adapt(Method):
 
     def forward(self, batches: Batches, step: Step) -> Losses:
         settings, model = self.settings, self.model
-        if "source" not in batches:
+        if "source" not in batches and isinstance(model, ConceptEmbeddingModel):
             batches = {"source": self._recalled(batches["target"]), **batches}
         targets = [self._targets(name, batch) for name, batch in batches.items()]
         labels, truth, weights = map(torch.cat, zip(*targets, strict=True))
-        features = model.backbone(torch.cat([batch.views["train"] for batch in batches.values()]))
+        stored = torch.cat([batch.views["train"] for batch in batches.values()])
         masks = (torch.cat([batch.random for batch in batches.values()]) * _DROPOUT_MASKS).long()
+        scales = {"concept": settings.lambda_c, "swap": settings.lambda_swap, "leak": settings.lambda_leak}
+        scales |= {"contrast": settings.lambda_contrast, "probe": settings.lambda_probe}
+        if isinstance(model, PartModel):
+            lesson = Lesson(model.detectors.whitened(model.backbone.regions(stored).features), labels, truth, weights)
+            parts = Parts(model.detectors, model.head, self.anchors)
+            terms, logits = parts.losses(lesson, self.masks[masks[:, 0]], settings.smoothing)
+        else:
+            terms, logits = self._embedding_losses(model, batches, stored, masks, labels, truth, weights)
+        sources = len(batches.get("source", ()))
+        return Losses(
+            terms, scales, {"source_accuracy": accuracy(logits[:sources], labels[:sources])} if sources else {}
+        )
+
+    def _embedding_losses(
+        self, model: ConceptEmbeddingModel, batches: Batches, stored: Tensor, masks: Tensor, *targets: Tensor
+    ) -> tuple[dict[str, Tensor], Tensor]:
+        (labels, truth, weights), settings, features = targets, self.settings, model.backbone(stored)
         code = model.embeddings(features * self.masks[masks[:, 0]])
         embedding, concept_logits = model.mix(code)
         logits = model.head(embedding)
-        terms = {"class": self._class_loss(logits, labels, weights)}
+        terms = {"class": weighted_class_loss(logits, labels, weights, settings.smoothing)}
         terms["concept"] = concept_loss(concept_logits, truth)
         if settings.lambda_swap or settings.lambda_leak:
             own = [concept_logits.sigmoid(), logits, truth, labels[:, None], weights[:, None]]
-            terms |= self._swap_losses(code, *_from_other_images(own, len(batches)))
+            has_table = self.spec.concepts > len(self.spec.word_concepts)
+            terms |= swap_losses(model, code, own, len(batches), has_table, settings.smoothing)
         if settings.lambda_contrast:
             again = model.mix(model.embeddings(features * self.masks[masks[:, 1]]))[0]
             first, second = (rows.unflatten(0, (len(batches), -1)) for rows in (embedding, again))
             terms["contrast"] = contrastive_loss(first, second, settings.temperature)
         if self.follows_probe:
             hidden = (features * self.masks[masks[:, 1]]).chunk(len(batches))
-            terms["probe"] = self._probe_loss(hidden[list(batches).index("target")])
-        scales = {"concept": settings.lambda_c, "swap": settings.lambda_swap, "leak": settings.lambda_leak}
-        scales |= {"contrast": settings.lambda_contrast, "probe": settings.lambda_probe}
-        sources = len(batches["source"])
-        return Losses(terms, scales, {"source_accuracy": accuracy(logits[:sources], labels[:sources])})
+            terms["probe"] = self._probe_loss(model, hidden[list(batches).index("target")])
+        return terms, logits
 
     def _recalled(self, target: Batch) -> Batch:
         """In place of the source's images, features drawn from the memory of them."""
@@ -312,41 +472,41 @@ class Adapt(Method):
         """Each row's class, its concepts (-1 where unknown) and its weight."""
         if stream == "target":
             kinds, weights = self.kinds[batch.index], self.weights[batch.index]
-            labels, given = self.kind_classes[kinds], self.kind_concepts[kinds]
-            if hasattr(self, "first_concepts"):  # nothing else upholds a concept that differs within a kind
-                given = torch.where(given >= 0, given, self.first_concepts[batch.index])
+            labels, given = self.kind_classes[kinds], batch.random[:, :0]
+            # Its concepts come from the image, and never from its pseudo-label.
+            if hasattr(self, "first_concepts"):
+                given = self.first_concepts[batch.index]
+            elif self.spec.concepts:
+                given = self._taught_concepts(self.model.backbone(batch.views["train"]))
         else:
             labels, weights = labels_of(batch), torch.ones_like(batch.random[:, 0])
             given = batch.random[:, :0] if batch.concepts is None else batch.concepts
         return labels, torch.cat([given, self.groups[labels]], 1), weights
 
-    def _class_loss(self, logits: Tensor, labels: Tensor, weights: Tensor) -> Tensor:
-        smoothing = self.settings.smoothing
-        losses = F.cross_entropy(at_least_float32(logits), labels, reduction="none", label_smoothing=smoothing)
-        return (losses * weights).mean()
-
-    def _probe_loss(self, features: Tensor) -> Tensor:
+    def _probe_loss(self, model: ConceptEmbeddingModel, features: Tensor) -> Tensor:
         """A few labels do not settle the head's answers for the rest of the domain. Dropout reaches around them."""
         taught = torch.addmm(self.probe_bias, features, self.probe_weight).softmax(1) @ self.kinds_of_classes
-        logits = self.model.head(self.model.mix(self.model.embeddings(features))[0])
+        logits = model.head(model.mix(model.embeddings(features))[0])
         return F.cross_entropy(at_least_float32(logits), at_least_float32(taught))
 
-    def _swap_losses(
-        self, code: Tensor, concepts: Tensor, logits: Tensor, truth: Tensor, labels: Tensor, weights: Tensor
-    ) -> dict[str, Tensor]:
-        """All but `code` are another image's. Its concepts must bring its class, and its logits."""
-        everywhere = torch.ones_like(concepts, dtype=torch.bool)
 
-        def answer(given: Tensor) -> Tensor:
-            return at_least_float32(self.model.head(self.model.mix(code, given, everywhere)[0]))
+def _check_removal(names: list[str], model: Classifier | None, given: Given, has_regions: bool, parts: str) -> None:
+    if model is None or "source" not in given.images:
+        raise InputError("adapt.without needs the source, and as init an adapt run on it. Use `conceptshift edit`.")
+    for name in sorted(set(names) - set(model.concept_names)):
+        raise InputError(f"adapt.without: the model has no concept {name[:100]!r}.{nearest(name, model.concept_names)}")
+    if not has_regions or parts == "never":
+        raise InputError("adapt.without makes a model of parts, which takes a backbone whose patches can be found.")
 
-        with_predicted = answer(concepts)
-        with_true = with_predicted
-        if self.spec.concepts > len(self.spec.word_concepts):  # a table's labels; a guess is no truer than the model's
-            with_true = answer(torch.where((truth == 0) | (truth == 1), truth, concepts))
-        swap = self._class_loss(with_true, labels[:, 0].long(), weights[:, 0].detach())
-        # An image leaks into a few logits, which a mean over hundreds of classes would drown.
-        return {"swap": swap, "leak": F.mse_loss(with_predicted, logits) * max(1, self.spec.classes / 32)}
+
+def _those_that_agree(
+    teachers: dict[str, Teacher], target: ImageSet, answers: Tensor, classes: int
+) -> dict[str, Teacher]:
+    """A teacher that is no nearer than chance to these `answers` leans on what was removed."""
+    rows = np.argsort(target.content_ids, kind="stable")[: sample_size(classes)]
+    theirs = {name: teacher(target.subset(rows)).probabilities.argmax(1).cpu() for name, teacher in teachers.items()}
+    least = 1 / classes + (1 - 1 / classes) / 4
+    return {name: own for name, own in teachers.items() if mean_class_accuracy(theirs[name], answers[rows]) >= least}
 
 
 def _given_shares(given: list[str] | None, names: tuple[str, ...]) -> Tensor | None:
@@ -358,9 +518,3 @@ def _given_shares(given: list[str] | None, names: tuple[str, ...]) -> Tensor | N
     if not any(shares.values()):
         raise InputError("adapt.shares: every share is 0. Give at least one class some.")
     return F.normalize(torch.tensor([shares.get(name, 0.0) for name in names]), p=1, dim=0)
-
-
-def _from_other_images(columns: list[Tensor], streams: int) -> tuple[Tensor, ...]:
-    """Each row gets its predecessor's, stream by stream, so that the pairs are the same on any number of ranks."""
-    rows = torch.cat(columns, 1).unflatten(0, (streams, -1)).transpose(0, 1)
-    return from_previous_row(rows).transpose(0, 1).flatten(0, 1).split([part.shape[1] for part in columns], 1)

@@ -48,8 +48,12 @@ class Given:
     """The parts of `model` that have just been given the weights of the run that `init` names."""
     source_memory: Callable[[], SourceMemory | None]
     """What that run remembers of its source."""
+    initial_model: Callable[[], Classifier | None]
+    """That run's model, on the host, if this run is new and has the same method, classes, concepts and features."""
     words: Words
     """The text model."""
+    phrases: Callable[[ImageSet], np.ndarray]
+    """[N, K]: how well the concept phrases fit each of these images, from 0 to 1, and -1 for a table's concepts."""
     features: Callable[[], Features]
     """For `uses_stored_features`: computes those that are missing, and gives the features of any of the images."""
     peek: Features

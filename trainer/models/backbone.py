@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from trainer.errors import InputError
 from trainer.models.inner_features import InnerFeatures, blocks_of
+from trainer.models.regions import RegionFinder, Regions
 from trainer.models.spec import ModelSpec
 from trainer.models.whitening import Whitening
 
@@ -26,18 +27,37 @@ class Backbone(nn.Module):
         self.instance_norm = spec.network.instance_norm
         self.whitening: Whitening | None = None
         self.inner: InnerFeatures | None = None
+        self.finder: RegionFinder | None = None
+        self.regions_width = self.region_width = 0
+        """Of all regions as they are stored, and of one's features."""
         self._part_widths: tuple[int, ...] = ()
         for name, own, chosen in zip(("mean", "std"), statistics, (spec.network.mean, spec.network.std), strict=True):
             self.register_buffer(name, torch.tensor(own if chosen is None else [chosen] * 3).view(1, 3, 1, 1))
 
     def forward(self, images: Tensor) -> Tensor:
-        """Takes pixels [B, 3, S, S], or what `pooled` has made of them earlier, [B, width]."""
-        features = images if images.ndim == 2 else self.pooled(images)
+        """Takes pixels [B, 3, S, S], or what `pooled` has made of them earlier."""
+        features = self.stored(images)[:, : self.width] if self.finder else self.stored(images)
         return features if self.whitening is None else self.whitening(features)
 
+    def stored(self, images: Tensor) -> Tensor:
+        return images if images.ndim == 2 else self.pooled(images)
+
     def pooled(self, images: Tensor) -> Tensor:
+        """[B, width + regions_width]"""
         features = self.features(self._normalise(images))
-        return features if self.inner is None else torch.cat(self.inner(features), 1)
+        features = features if self.inner is None else torch.cat(self.inner(features), 1)
+        return features if self.finder is None else torch.cat([features, self.finder()[0]], 1)
+
+    def regions(self, images: Tensor) -> Regions:
+        """Takes what `forward` takes."""
+        return Regions.unpacked(self.stored(images)[:, self.width :])
+
+    def regions_and_shares(self, pixels: Tensor) -> tuple[Regions, Tensor]:
+        """Also each patch's share in each region, [B, regions, rows, columns]."""
+        assert self.finder is not None
+        self.features(self._normalise(pixels))
+        packed, shares = self.finder()
+        return Regions.unpacked(packed), shares
 
     @property
     def part_widths(self) -> tuple[int, ...]:
@@ -53,6 +73,15 @@ class Backbone(nn.Module):
             parts = self.inner(self.eval().features(torch.zeros(1, 3, spec.image_size, spec.image_size)))
             self._part_widths = tuple(part.shape[1] for part in parts)
             self.train().width = sum(self._part_widths)
+
+    @torch.no_grad()
+    def add_regions(self, spec: ModelSpec) -> None:
+        """A network whose patches cannot be found stays as it is."""
+        self.check_image_size(spec)
+        if blocks := blocks_of(self.net) or [self.net] * isinstance(self.net, nn.Sequential):
+            self.finder = RegionFinder(blocks[-1])
+            packed = self.eval().pooled(torch.zeros(1, 3, spec.image_size, spec.image_size))[:, self.width :]
+            self.train().regions_width, self.region_width = packed.shape[1], Regions.unpacked(packed).features.shape[2]
 
     def feature_map(self, images: Tensor) -> Tensor:
         """[B, C, rows, columns]: the features before they are pooled."""

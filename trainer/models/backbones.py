@@ -60,6 +60,8 @@ def build_backbone(spec: ModelSpec) -> Backbone:
         backbone = Timm(spec)
     if spec.network.inner_features:
         backbone.add_inner_features(spec)
+    if spec.network.regions:
+        backbone.add_regions(spec)
     if spec.network.whitening:
         backbone.whitening = Whitening(backbone.width)
     layers = backbone.layers()

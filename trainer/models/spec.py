@@ -22,6 +22,8 @@ class ModelSpec:
     """Those of `concept_names` that a text model labelled, wherever the source's table did not."""
     frozen: bool = False
     """The backbone will not be trained, which saves looking for its unused weights."""
+    parts: tuple[str, ...] | None = None
+    """The discovered concepts of a `PartModel`, if it is one."""
 
     @property
     def classes(self) -> int:

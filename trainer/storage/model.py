@@ -274,7 +274,7 @@ def rebuild_model(
         raise InputError(f"{origin} cannot be opened. {error}") from error
     stored = description.spec
     # The stored weights replace any published ones, so nothing is downloaded.
-    kept = stored.network.model_dump(include={"instance_norm", "whitening", "inner_features"})
+    kept = stored.network.model_dump(include={"instance_norm", "whitening", "inner_features", "regions"})
     network = Network(pretrained=False, pooling=stored.network.stored_pooling, **kept)
     try:
         given = dict(description.settings)

@@ -37,9 +37,7 @@ def label_with_words(images: ImageSet, phrases: Sequence[str], reader: Reader) -
         some_of_each(images.labels, images.content_ids),
         [images.concept_names.index(phrase) for phrase in phrases],
     )
-    texts = F.normalize(reader.texts([*phrases, *_NEUTRAL], TEMPLATES).mean(1), dim=1)
-    directions = texts[: len(phrases)] - _backgrounds(phrases, texts)
-    logits = (reader.images(images.subset(rows)) @ directions.T).double().numpy() * reader.scale
+    logits = _logits(images.subset(rows), phrases, reader)
     scores, between = drawn_to_classes(logits, images.labels, rows)
     given = images.concepts[:, columns]
     guessed = np.column_stack([probabilities(own, known) for own, known in zip(scores.T, given.T, strict=True)])
@@ -49,6 +47,27 @@ def label_with_words(images: ImageSet, phrases: Sequence[str], reader: Reader) -
     for warning in warnings:
         _log.warning("data.concept_words: %s", warning)
     return replace(images, concepts=concepts), warnings
+
+
+def score_with_words(images: ImageSet, source: ImageSet, phrases: Sequence[str], reader: Reader) -> np.ndarray:
+    """[N, the source's concepts]: each phrase's probability from each image alone, and -1 in the other columns.
+
+    The source helps to place the split, since a new domain may have a concept everywhere or nowhere.
+    """
+    scores = np.full((len(images), len(source.concept_names)), -1, np.float32)
+    if phrases:
+        source = source.subset(some_of_each(source.labels, source.content_ids))
+        logits = np.concatenate([_logits(own, phrases, reader) for own in (images, source)])
+        for own, column in zip(logits.T, map(source.concept_names.index, phrases), strict=True):
+            known = np.concatenate([scores[:, column], source.concepts[:, column]])
+            scores[:, column] = probabilities(own, known)[: len(images)]
+    return scores
+
+
+def _logits(images: ImageSet, phrases: Sequence[str], reader: Reader) -> np.ndarray:
+    texts = F.normalize(reader.texts([*phrases, *_NEUTRAL], TEMPLATES).mean(1), dim=1)
+    directions = texts[: len(phrases)] - _backgrounds(phrases, texts)
+    return (reader.images(images) @ directions.T).double().numpy() * reader.scale
 
 
 def _backgrounds(phrases: Sequence[str], texts: Tensor) -> Tensor:

@@ -1,0 +1,105 @@
+"""Builds a part model's detectors and head from stored regions, and says what training should minimise."""
+
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from trainer.adaptation.dictionary import choose_parts, descend, standardised, strengths
+from trainer.adaptation.statistics import balancing
+from trainer.models.parts import HEAD_GAIN, Detectors, SparseHead
+
+_SLOPE = 2.0
+"""Logits for one standard deviation of a concept's strength over the images."""
+_ANCHOR = 0.3
+"""Weight of the squared distance from where a direction began. It keeps a part the thing that it was."""
+_USUAL = 0.25
+"""About how often a part is present."""
+_RATE = 3e-3
+
+
+class Lesson(NamedTuple):
+    """Images of both domains."""
+
+    regions: Tensor
+    """[N, R, D], whitened."""
+    labels: Tensor
+    """Classes; the target's are pseudo-labels."""
+    concepts: Tensor
+    """[N, labelled], from 0 to 1, and -1 where unknown."""
+    weights: Tensor
+
+    def __getitem__(self, rows: Tensor) -> "Lesson":  # type: ignore[override]
+        return Lesson(*(own[rows] for own in self))
+
+
+class Parts(NamedTuple):
+    detectors: Detectors
+    head: SparseHead
+    anchors: Tensor
+    """[K, D]: where each direction began."""
+
+    @torch.no_grad()
+    def answers(self, regions: Tensor) -> tuple[Tensor, Tensor]:
+        """The concepts [N, K], and the classes."""
+        concepts = torch.cat([self.detectors(some)[0].amax(1) for some in regions.split(512)]).sigmoid()
+        return concepts, self.head(concepts).argmax(1)
+
+    def losses(self, lesson: Lesson, noise: Tensor, smoothing: float) -> tuple[dict[str, Tensor], Tensor]:
+        """Also the classes' logits. `noise` [N, K] joins the concepts' logits, so that only a clear concept counts."""
+        in_regions, directions = self.detectors(lesson.regions)
+        labelled, parts = in_regions.amax(1).float().tensor_split([self.head.labelled], 1)
+
+        def class_loss(concepts: Tensor) -> tuple[Tensor, Tensor]:
+            logits = self.head(concepts).float()
+            each = F.cross_entropy(logits, lesson.labels, reduction="none", label_smoothing=smoothing)
+            return (each * lesson.weights).mean(), logits
+
+        # The class sends no gradient to a labelled concept, which therefore reports the image alone.
+        loss, logits = class_loss((torch.cat([labelled.detach(), parts], 1) + noise).sigmoid())
+        terms = {"class": loss, "anchor": _ANCHOR * (directions - self.anchors).square().sum(1).mean()}
+        if self.head.labelled:
+            truth, is_known = lesson.concepts.clamp(min=0).float(), lesson.concepts >= 0
+            terms["concept"] = (F.binary_cross_entropy_with_logits(labelled, truth, reduction="none") * is_known).mean()
+            # The true concepts must bring the class by themselves, or correcting one would change nothing.
+            given = torch.where(is_known, truth, labelled.detach().sigmoid())
+            terms["swap"] = class_loss(torch.cat([given, torch.full_like(parts, _USUAL)], 1))[0]
+        return terms, logits
+
+
+@torch.no_grad()
+def first_parts(
+    lesson: Lesson, atoms: Tensor, classes: int, pool: int, random: torch.Generator
+) -> tuple[Parts, Tensor]:
+    """Detectors for the labelled concepts, and then for up to `pool` of the `atoms`, whose rows it also returns."""
+    labelled, weight = lesson.concepts.shape[1], atoms.new_zeros(classes, 0)
+    if pool and len(atoms):
+        weight = choose_parts(standardised(strengths(lesson.regions, atoms)[0]), lesson.labels, classes, pool, random)
+    chosen = weight.any(0).nonzero()[:, 0]
+    truth, is_known = lesson.concepts.clamp(min=0), (lesson.concepts >= 0).float()
+    shares = truth.sum(0) / is_known.sum(0).clamp(min=1)
+    towards_present = ((truth - shares) * is_known).T @ lesson.regions.mean(1)
+    directions = torch.cat([F.normalize(towards_present + 1e-9, dim=1), atoms[chosen]])
+
+    values = strengths(lesson.regions, directions)[0]
+    spreads = values.std(0, correction=0).clamp(min=1e-3)
+    usual = torch.cat([shares, torch.full_like(chosen, _USUAL, dtype=shares.dtype)]).clamp(0.01, 0.99)
+    detectors, head = Detectors(*directions.shape[::-1]).to(atoms), SparseHead(labelled, len(chosen), classes).to(atoms)
+    detectors.directions.copy_(directions)
+    detectors.slopes.copy_(_SLOPE / spreads)
+    detectors.thresholds.copy_(values.mean(0) - spreads * torch.special.ndtri(usual))
+    head.weight.copy_(F.pad(weight[:, chosen], (labelled, 0)) * 2 * _SLOPE / HEAD_GAIN)
+    head.wiring[:, labelled:] = weight[:, chosen] > 0
+    head.bias.copy_(head.weight @ (0.5 - usual))
+    return Parts(detectors, head, directions), chosen
+
+
+def tune(parts: Parts, lesson: Lesson, smoothing: float, random: torch.Generator) -> None:
+    lesson = lesson._replace(weights=lesson.weights * balancing(lesson.labels))
+
+    def loss(rows: Tensor) -> Tensor:
+        noise = torch.randn(len(rows), len(parts.anchors), generator=random).to(parts.anchors)
+        return torch.stack([*parts.losses(lesson[rows], noise, smoothing)[0].values()]).sum()
+
+    descend([*parts.detectors.parameters(), *parts.head.parameters()], loss, len(lesson.labels), _RATE, random)

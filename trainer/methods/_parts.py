@@ -1,0 +1,206 @@
+"""Gives `adapt` a part model where that costs little, or makes one anew without some concepts."""
+
+import dataclasses
+import itertools
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from data_shards import ImageSet
+from trainer.adaptation import shortcuts
+from trainer.adaptation.concept_probe import concept_accuracies
+from trainer.adaptation.dictionary import find_atoms, pool_size, region_space
+from trainer.adaptation.kinds import fair_sample, sample_size, some_of_each
+from trainer.adaptation.labelled import Features
+from trainer.adaptation.parts import Lesson, Parts, first_parts, tune
+from trainer.adaptation.statistics import balancing, fit_probe
+from trainer.models.backbone import Backbone
+from trainer.models.classifier import Classifier
+from trainer.models.erasure import Erasure
+from trainer.models.parts import Detectors, PartModel
+from trainer.models.regions import Regions
+from trainer.models.spec import ModelSpec
+
+FEWEST_OF_A_CLASS = 10
+"""Target images. With fewer, parts are over ten points worse than a probe on new images."""
+_FOLDS = 5
+_MOST_COST = 0.02
+"""Of agreement with held-out labels. Pseudo-labels share the probe's mistakes, so this is about a point of accuracy."""
+
+
+class Sample(NamedTuple):
+    """Images of both domains with their stored features: the labelled ones, and then the target's."""
+
+    labelled: ImageSet
+    target: ImageSet | None
+    stored: Tensor
+
+    @classmethod
+    def of(cls, images: Mapping[str, ImageSet], features: Features) -> "Sample":
+        def some(own: ImageSet) -> ImageSet:
+            return own.subset(some_of_each(own.labels, own.content_ids, sample_size(len(own.class_names)), 8))
+
+        labelled = ImageSet.joined([some(images[name]) for name in ("source", "labelled") if name in images])
+        target = images.get("target")
+        target = target and fair_sample(target, sample_size(len(labelled.class_names)))
+        return cls(labelled, target, torch.cat([features(own) for own in (labelled, target) if own]))
+
+    @property
+    def labels(self) -> Tensor:
+        return torch.tensor(self.labelled.labels, device=self.stored.device).long()
+
+    @property
+    def is_target(self) -> Tensor:
+        return torch.arange(len(self.stored), device=self.stored.device) >= len(self.labelled)
+
+    @property
+    def is_held_out(self) -> Tensor:
+        ids = np.concatenate([own.content_ids for own in (self.labelled, self.target) if own])
+        return torch.from_numpy(ids % np.uint64(_FOLDS) == 0).to(self.stored.device)
+
+
+def why_no_parts(backbone: Backbone, settings: Any, target_images: int, classes: int) -> str | None:
+    if settings.parts == "never":
+        return "adapt.parts is never"
+    if backbone.finder is None:
+        return "the backbone's features have no regions"
+    if settings.parts == "always" or settings.without:
+        return None
+    if not backbone.pretrained:
+        return "the backbone is not pretrained"
+    if not settings.grouped:
+        return "adapt.grouped is false"
+    if 0 < target_images < FEWEST_OF_A_CLASS * classes:
+        return f"that takes {FEWEST_OF_A_CLASS} target images a class"
+    return None
+
+
+@torch.no_grad()
+def erase_concepts(erasure: Erasure, model: Classifier, names: Sequence[str], sample: Sample, classes: int) -> None:
+    """Adds these concepts of the earlier `model` to `erasure`."""
+    width, labels, is_target = erasure.weight.shape[1], sample.labels, sample.is_target
+    found = [model(rows) for rows in sample.stored.split(512)]
+    removed = torch.cat([own.concepts[:, [model.concept_names.index(name) for name in names]] for own in found])
+    answers = torch.cat([own.logits.argmax(1) for own in found])[is_target]
+    regions = Regions.unpacked(sample.stored[:, width:])
+    whitened = _detectors_for(regions.features, is_target).whitened(regions.features)
+    subject = shortcuts.subject_classes(whitened, regions.outwards, labels, classes) if sample.target else None
+    if subject is not None:  # the model's answers are no guide to the classes if they follow what is removed
+        by_subject, by_model = (
+            shortcuts.lost_ties(removed[~is_target], labels, removed[is_target], own, classes)
+            for own in (subject, answers)
+        )
+        answers = (
+            subject if any(one and not other for one, other in zip(by_subject, by_model, strict=True)) else answers
+        )
+    shortcuts.erase(erasure, sample.stored[:, :width], removed, torch.cat([labels, answers]), classes)
+
+
+class Found(NamedTuple):
+    spec: ModelSpec
+    parts: Parts | None
+    """On the host."""
+    facts: dict[str, Any]
+    concept_accuracies: Sequence[float | None] = ()
+
+
+class PartSearch:
+    """On one rank. `lesson` holds the sample's regions as they are stored."""
+
+    def __init__(self, spec: ModelSpec, settings: Any, sample: Sample, lesson: Lesson, erasure: Erasure) -> None:
+        self.spec, self.settings, self.sample, self.erasure = spec, settings, sample, erasure
+        self.pooled, self.lesson = sample.stored[:, : erasure.weight.shape[1]], lesson
+
+    @torch.no_grad()
+    def run(self, earlier: Classifier | None, seed: int) -> Found:
+        """A trial without a fifth of the images shows what parts cost. Training then goes on with all of them."""
+        spec, settings, random = self.spec, self.settings, torch.Generator().manual_seed(seed)
+        is_kept = isinstance(earlier, PartModel)
+        space = (
+            earlier.detectors
+            if isinstance(earlier, PartModel)
+            else _detectors_for(self.lesson.regions, self.sample.is_target)
+        )
+        self.lesson = self.lesson._replace(regions=space.whitened(self.lesson.regions))
+        held_out = self.sample.is_held_out
+        held_out = held_out if (~held_out).any() else ~held_out
+        taught = self.lesson[~held_out]
+        atoms, names, stand_ins = self._candidates(taught, earlier, random)
+        pool = pool_size(spec.classes) if settings.discovered is None else settings.discovered
+        is_asked = settings.parts == "always" or bool(settings.without) or is_kept
+        # Labelled concepts are tried alone first, since they are the ones that the user can correct.
+        for size in [0, pool] if spec.concepts and pool and settings.discovered is None else [pool]:
+            parts, chosen = first_parts(taught, atoms, spec.classes, size, random)
+            for name in set(settings.without or ()) & set(spec.concept_names):
+                parts.head.wiring[:, spec.concept_names.index(name)] = 0
+            if isinstance(earlier, PartModel):
+                parts.head.wiring[:, : spec.concepts] *= earlier.head.wiring[:, : spec.concepts]
+            tune(parts, taught, settings.smoothing, random)
+            concepts, answers = parts.answers(self.lesson.regions)
+            cost, error = self._cost(answers, held_out)
+            fits = size == pool or self._agreement(answers, ~held_out) >= 1 - _MOST_COST / 2
+            if is_cheap := fits and cost - 2 * error <= _MOST_COST:
+                break
+        facts: dict[str, Any] = {"used": is_cheap or is_asked, "cost": cost, "standard_error": error}
+        if not facts["used"]:
+            return Found(
+                spec, None, facts | {"reason": f"they agree with {cost:.0%} fewer held-out labels than a probe"}
+            )
+        parts.detectors.centre, parts.detectors.whitener = space.centre, space.whitener
+        taken = {*spec.concept_names, *(earlier.concept_names if earlier else ())}
+        first = 1 + max((int(own[8:]) for own in taken if own[:8] == "concept_" and own[8:].isdecimal()), default=-1)
+        fresh = (f"concept_{number}" for number in itertools.count(first))
+        own = tuple(names[row] if row < len(names) else next(fresh) for row in chosen.tolist())
+        scored = held_out & ~self.sample.is_target
+        accuracies = concept_accuracies(concepts[scored, : spec.concepts], self.lesson.concepts[scored])
+        parts = Parts(parts.detectors.cpu(), parts.head.cpu(), parts.anchors.cpu())
+        facts |= {"stand_ins": stand_ins} if stand_ins else {}
+        return Found(dataclasses.replace(spec, parts=own), parts, facts, accuracies)
+
+    def _candidates(
+        self, taught: Lesson, earlier: Classifier | None, random: torch.Generator
+    ) -> tuple[Tensor, list[str], list[str]]:
+        """The earlier model's parts and then new atoms, with the names of the former, and of those that had to go."""
+        without, atoms = self.settings.without or (), find_atoms(taught.regions, self.spec.classes, random)
+        names, removed = list[str](), atoms[:0]
+        if isinstance(earlier, PartModel):
+            directions = F.normalize(earlier.detectors.directions, dim=1)
+            removed = directions[[name in without for name in earlier.concept_names]]
+            names = [name for name in earlier.concept_names[self.spec.concepts :] if name not in without]
+            atoms = torch.cat([directions[[name in names for name in earlier.concept_names]], atoms])
+        if not len(self.erasure.bias):
+            return atoms, names, []
+        values, lesson = self.erasure.concepts(self.pooled), self.lesson
+        is_out = shortcuts.stand_ins(lesson.regions, atoms, values, lesson.labels, self.spec.classes)
+        is_out |= shortcuts.look_alikes(atoms, removed)
+        gone = list(itertools.compress(names, is_out))
+        return atoms[~is_out], [name for name in names if name not in gone], gone
+
+    def _judged(self, rows: Tensor) -> Tensor:
+        return rows & self.sample.is_target if self.sample.target else rows
+
+    def _agreement(self, answers: Tensor, rows: Tensor) -> float:
+        return float((answers == self.lesson.labels)[self._judged(rows)].float().mean())
+
+    def _cost(self, answers: Tensor, held_out: Tensor) -> tuple[float, float]:
+        """How many more held-out labels a linear probe agrees with, as a share, and the standard error of that."""
+        rows, labels, judged = self.erasure(self.pooled), self.lesson.labels, self._judged(held_out)
+        if judged.sum() < 2:
+            return 0.0, 0.0
+        rows = (rows - rows.mean(0)) / rows.var(0).sum().sqrt().clamp(min=1e-9)
+        taught = labels[~held_out]
+        weight, bias = fit_probe(rows[~held_out], taught, self.spec.classes, 20.0, balancing(taught))
+        is_right = torch.stack([torch.addmm(bias, rows, weight).argmax(1), answers]) == labels
+        gaps = is_right[0, judged].float() - is_right[1, judged].float()
+        return float(gaps.mean()), float(gaps.std()) / len(gaps) ** 0.5
+
+
+def _detectors_for(regions: Tensor, is_target: Tensor) -> Detectors:
+    """As yet without concepts."""
+    detectors = Detectors(regions.shape[2], 0)
+    detectors.centre, detectors.whitener = region_space(regions[~is_target], regions[is_target])
+    return detectors
