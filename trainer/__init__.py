@@ -6,16 +6,17 @@ Each function imports what it needs when it is called, so that `conceptshift --h
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from trainer.errors import InputError, TrainingError
 
 if TYPE_CHECKING:
     from trainer.estimator import ConceptClassifier
+    from trainer.explain.editing import Edit
     from trainer.explain.predictor import Predictor
 
-__all__ = ["ConceptClassifier", "InputError", "TrainingError", "adapt", "load", "train"]
+__all__ = ["ConceptClassifier", "InputError", "TrainingError", "adapt", "edit", "load", "train"]
 
 
 def __getattr__(name: str) -> Any:
@@ -59,3 +60,15 @@ def adapt(source: Any, target: Any, **settings: Any) -> Predictor:
     Either may also be a torch or Hugging Face data set, and `target` a list or a batch of images.
     """
     return train({"config": "adapt", "data.source": source, "data.target": target}, **settings)
+
+
+def edit(run: str | os.PathLike[str] | Predictor, remove: str | Sequence[str], out: str | os.PathLike[str]) -> Edit:
+    """`conceptshift edit`: train the new run `out`, which relies neither on these concepts nor on stand-ins for them.
+
+    The result says what changed, and its `model` is the new one.
+    """
+    from trainer.explain import editing
+    from trainer.explain.predictor import Predictor
+
+    model = run if isinstance(run, Predictor) else load(run)
+    return editing.edit(model, [remove] if isinstance(remove, str) else remove, out, train)

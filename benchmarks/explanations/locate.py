@@ -97,7 +97,7 @@ def measure(predictor: StoredModel, images: list[Tensor]) -> dict[str, Any]:
     falls, correlations, seconds = [], [], 0.0
     for pixels in (image.to(predictor.device) for image in images):
         began = time.process_time()
-        trace = Trace(model, pixels)
+        trace = Trace.of(model, pixels)
         column = trace.deciding_concepts()[0]
         own = trace.map_of(column)
         seconds += time.process_time() - began
@@ -106,7 +106,7 @@ def measure(predictor: StoredModel, images: list[Tensor]) -> dict[str, Any]:
         hidden = torch.stack(list(masks.values()))[:, None].to(pixels.device)
         after = model(torch.where(hidden, pixels.mean((2, 3), keepdim=True), pixels)).concepts[:, column]
         falls.append((trace.prediction.concepts[0, column] - after).cpu().numpy())
-        theirs = (Trace(network, pixels).map_of(column) for network in scrambled.values())
+        theirs = (Trace.of(network, pixels).map_of(column) for network in scrambled.values())
         correlations.append([spearmanr(own.ravel(), found.ravel()).statistic for found in theirs])
     by_mask = dict(zip(masks, np.array(falls, float).T, strict=True))
     row: dict[str, Any] = {"images": len(images)} | {f"fall_{name}": fall.mean() for name, fall in by_mask.items()}

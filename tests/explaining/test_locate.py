@@ -51,7 +51,7 @@ def test_each_concept_is_found_at_its_own_square_even_when_saturated(request, ba
     model.score.bias.copy_((50 - model.encode(scene(size, red, blue))[0]).clamp(min=0))
     assert model(scene(size, red, blue)).concepts.tolist() == [[1, 1]]
     with torch.inference_mode():
-        trace = Trace(model, scene(size, red, blue))
+        trace = Trace.of(model, scene(size, red, blue))
         maps = np.stack([trace.map_of(0), trace.map_of(1)])
     assert maps.shape == (2, size, size) and maps.min() == 0 and maps.max() == 1
     assert [quadrant_of_peak(concept_map) for concept_map in maps] == [(0, 1), (1, 0)]
@@ -64,7 +64,7 @@ def test_a_convolutional_networks_map_is_the_class_activation_map_of_its_concept
     with torch.no_grad():
         cam = torch.einsum("c,cyx->yx", scorer.weight[1], backbone.feature_map(pixels)[0])
     cam = torch.nn.functional.interpolate((cam - cam.mean())[None, None], 32, mode="bilinear")[0, 0].relu()
-    np.testing.assert_allclose(Trace(model, pixels).map_of(1), cam / cam.max(), atol=1e-3)
+    np.testing.assert_allclose(Trace.of(model, pixels).map_of(1), cam / cam.max(), atol=1e-3)
 
 
 @pytest.mark.parametrize("view", [View(32, squash=True), View(32, crop_fraction=0.75)])

@@ -1,5 +1,6 @@
 """Builds a part model's detectors and head from stored regions, and says what training should minimise."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -14,6 +15,8 @@ _SLOPE = 2.0
 """Logits for one standard deviation of a concept's strength over the images."""
 _ANCHOR = 0.3
 """Weight of the squared distance from where a direction began. It keeps a part the thing that it was."""
+_ALIGNMENT = 0.3
+"""Weight of the squared gap between a part's logits in the two domains, at the same classes."""
 _USUAL = 0.25
 """About how often a part is present."""
 _RATE = 3e-3
@@ -29,6 +32,7 @@ class Lesson(NamedTuple):
     concepts: Tensor
     """[N, labelled], from 0 to 1, and -1 where unknown."""
     weights: Tensor
+    is_target: Tensor
 
     def __getitem__(self, rows: Tensor) -> "Lesson":  # type: ignore[override]
         return Lesson(*(own[rows] for own in self))
@@ -46,8 +50,13 @@ class Parts(NamedTuple):
         concepts = torch.cat([self.detectors(some)[0].amax(1) for some in regions.split(512)]).sigmoid()
         return concepts, self.head(concepts).argmax(1)
 
-    def losses(self, lesson: Lesson, noise: Tensor, smoothing: float) -> tuple[dict[str, Tensor], Tensor]:
-        """Also the classes' logits. `noise` [N, K] joins the concepts' logits, so that only a clear concept counts."""
+    def losses(
+        self, lesson: Lesson, noise: Tensor, smoothing: float, summed: Callable[[Tensor], Tensor] = lambda own: own
+    ) -> tuple[dict[str, Tensor], Tensor]:
+        """Also the classes' logits. `noise` [N, K] joins the concepts' logits, so that only a clear concept counts.
+
+        `summed` adds a tensor up over the ranks that share the batch.
+        """
         in_regions, directions = self.detectors(lesson.regions)
         labelled, parts = in_regions.amax(1).float().tensor_split([self.head.labelled], 1)
 
@@ -59,6 +68,8 @@ class Parts(NamedTuple):
         # The class sends no gradient to a labelled concept, which therefore reports the image alone.
         loss, logits = class_loss((torch.cat([labelled.detach(), parts], 1) + noise).sigmoid())
         terms = {"class": loss, "anchor": _ANCHOR * (directions - self.anchors).square().sum(1).mean()}
+        if parts.shape[1]:
+            terms["alignment"] = _ALIGNMENT * _domain_gaps(parts, lesson, logits.shape[1], summed).square().mean()
         if self.head.labelled:
             truth, is_known = lesson.concepts.clamp(min=0).float(), lesson.concepts >= 0
             terms["concept"] = (F.binary_cross_entropy_with_logits(labelled, truth, reduction="none") * is_known).mean()
@@ -66,6 +77,17 @@ class Parts(NamedTuple):
             given = torch.where(is_known, truth, labelled.detach().sigmoid())
             terms["swap"] = class_loss(torch.cat([given, torch.full_like(parts, _USUAL)], 1))[0]
         return terms, logits
+
+
+def _domain_gaps(values: Tensor, lesson: Lesson, classes: int, summed: Callable[[Tensor], Tensor]) -> Tensor:
+    """[K]: the target's mean less the source's, class by class, and then over the classes that both have."""
+    cells = lesson.labels + classes * lesson.is_target
+    members = (cells == torch.arange(2 * classes, device=cells.device)[:, None]).float()
+    with torch.autocast(values.device.type, enabled=False):
+        sums = summed(members @ F.pad(values, (0, 1), value=1)).unflatten(0, (2, classes))
+        counts = sums[..., -1].detach()
+        means, shared = sums[..., :-1] / counts.clamp(min=1)[..., None], counts.amin(0)
+        return shared @ (means[1] - means[0]) / shared.sum().clamp(min=1)
 
 
 @torch.no_grad()

@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
+from scipy.stats import rankdata
 from torch import Tensor
 
 from trainer.adaptation.concept_probe import fit_concept_probe
@@ -11,11 +12,11 @@ from trainer.adaptation.dictionary import PER_CLASS, find_atoms, standardised, s
 from trainer.adaptation.statistics import class_means, mean_class_accuracy, ridge_answers
 from trainer.models.erasure import Erasure
 
-MIDDLE = 0.6
+_MIDDLE = 0.6
 """Of the way out from the centre. Patches that lie anywhere have 2/3."""
 _CLEAR_TIE, _WHAT_REMAINS, _FEWEST_IMAGES = 0.3, 1 / 3, 5
 _ALIKE = 0.5
-"""The cosine between two parts, or their correlation within classes, from which one stands in for the other."""
+"""The cosine between two parts, or their partial correlation, from which one stands in for the other."""
 
 
 class Tie(NamedTuple):
@@ -38,10 +39,15 @@ def lost_ties(source: Tensor, labels: Tensor, target: Tensor, answers: Tensor, c
     return [tie if tie.source >= _CLEAR_TIE and tie.target <= _WHAT_REMAINS * tie.source else None for tie in found]
 
 
-def how_far_out(regions: Tensor, outwards: Tensor, directions: Tensor) -> Tensor:
-    """[M]: how far from the centre each direction is found, in the tenth of the images that show it best."""
+def ranks(values: Tensor) -> Tensor:
+    """Twice each column's quantiles. The `lost_ties` of these spare a concept that is only fainter in the target."""
+    return torch.from_numpy(rankdata(values.cpu().numpy(), axis=0)).to(values) * 2 / len(values)
+
+
+def lie_outside(regions: Tensor, outwards: Tensor, directions: Tensor) -> Tensor:
+    """bool [M]: whether a direction is found away from the middle, in the tenth of the images that show it best."""
     values, places = strengths(regions, directions)
-    return outwards.gather(1, places).gather(0, values.topk(-(-len(values) // 10), 0).indices).mean(0)
+    return outwards.gather(1, places).gather(0, values.topk(-(-len(values) // 10), 0).indices).mean(0) >= _MIDDLE
 
 
 def subject_classes(regions: Tensor, outwards: Tensor, labels: Tensor, classes: int) -> Tensor | None:
@@ -51,7 +57,7 @@ def subject_classes(regions: Tensor, outwards: Tensor, labels: Tensor, classes: 
     None where the images have no subject in their middle, as textures do not.
     """
     atoms = find_atoms(regions, classes, torch.Generator().manual_seed(0))
-    central = atoms[how_far_out(regions, outwards, atoms) < MIDDLE]
+    central = atoms[~lie_outside(regions, outwards, atoms)]
     if len(central) < PER_CLASS:
         return None
     source, target = map(standardised, strengths(regions, central)[0].tensor_split([len(labels)]))
@@ -61,17 +67,23 @@ def subject_classes(regions: Tensor, outwards: Tensor, labels: Tensor, classes: 
 
 
 @torch.no_grad()
-def erase(erasure: Erasure, features: Tensor, removed: Tensor, labels: Tensor, classes: int) -> None:
-    """Adds these concepts [N, R] to `erasure`. With the classes in the regression, what they explain stays."""
+def erase(erasure: Erasure, features: Tensor, removed: Tensor, controls: Tensor | None) -> None:
+    """Adds these concepts [N, R] to `erasure`. What the `controls` explain stays, and without any so does all else."""
     weight, bias = fit_concept_probe(features, removed)
-    values = torch.addmm(bias, features, weight.T).sigmoid()
-    effects = _regression(*(_within(own, labels, classes) for own in (values, erasure(features))))
+    values, effects = torch.addmm(bias, features, weight.T).sigmoid(), torch.zeros_like(weight)
+    if controls is not None:
+        effects = _regression(_beyond(values, controls), _beyond(erasure(features), controls))
     erasure.add(weight, bias, effects, values.mean(0))
 
 
-def stand_ins(regions: Tensor, directions: Tensor, removed: Tensor, labels: Tensor, classes: int) -> Tensor:
-    """bool [M]: whether a direction comes and goes with the `removed` concepts [N, R] within the classes."""
-    own, others = (_within(values, labels, classes) for values in (strengths(regions, directions)[0], removed))
+def class_and_domain(labels: Tensor, is_target: Tensor, classes: int) -> Tensor:
+    """Controls for a regression. A shortcut is what these two do not explain by adding up."""
+    return torch.cat([F.one_hot(labels, classes), is_target[:, None]], 1).float()
+
+
+def stand_ins(regions: Tensor, directions: Tensor, removed: Tensor, controls: Tensor) -> Tensor:
+    """bool [M]: whether a direction comes and goes with the `removed` concepts [N, R], beyond the `controls`."""
+    own, others = (_beyond(values, controls) for values in (strengths(regions, directions)[0], removed))
     return (others @ _regression(others, own)).norm(dim=0) >= _ALIKE * own.norm(dim=0)
 
 
@@ -79,11 +91,12 @@ def look_alikes(directions: Tensor, removed: Tensor) -> Tensor:
     return (directions @ removed.T >= _ALIKE).any(1)
 
 
-def _within(values: Tensor, labels: Tensor, classes: int) -> Tensor:
-    return values - class_means(values, labels, classes)[labels]
+def _beyond(values: Tensor, controls: Tensor) -> Tensor:
+    centred, controls = values - values.mean(0), controls - controls.mean(0)
+    return centred - controls @ _regression(controls, centred)
 
 
 def _regression(inputs: Tensor, outputs: Tensor) -> Tensor:
     """Least squares without a constant, and with a slight ridge."""
-    square = inputs.T @ inputs + 1e-3 * len(inputs) * torch.eye(inputs.shape[1]).to(inputs)
+    square = inputs.T @ inputs + 1e-4 * len(inputs) * torch.eye(inputs.shape[1]).to(inputs)
     return torch.linalg.solve(square, inputs.T @ outputs)

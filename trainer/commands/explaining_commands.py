@@ -5,6 +5,7 @@ import functools
 from pathlib import Path
 from typing import Any
 
+import trainer
 from trainer.commands.model_arguments import (
     add_data_options,
     add_model_command,
@@ -44,6 +45,10 @@ def add_explaining_commands(commands: Any) -> None:
     locate.add_argument("image", type=Path)
     locate.add_argument("--out", type=Path, required=True, help="the PNG file to write")
     locate.add_argument("--concept", action="append", default=[], help="show this one instead; may be repeated")
+
+    edit = add("edit", _edit, "make a new run that relies neither on some concepts nor on stand-ins for them")
+    edit.add_argument("--remove", metavar="CONCEPT", nargs="+", action="extend", required=True, help="their names")
+    edit.add_argument("--out", type=Path, required=True, help="the new run's folder")
 
     report = add("report", _report, "write one HTML file that explains the model and works offline")
     report.add_argument("--out", type=Path, required=True, help="the HTML file to write")
@@ -94,6 +99,12 @@ def _intervene(arguments: argparse.Namespace) -> None:
 def _locate(arguments: argparse.Namespace) -> None:
     load(arguments).locate(arguments.image, arguments.out, arguments.concept)
     say_written(arguments.out)
+
+
+def _edit(arguments: argparse.Namespace) -> None:
+    from trainer.commands.terminal import print_edit
+
+    print_edit(trainer.edit(load(arguments), arguments.remove, arguments.out))
 
 
 def _report(arguments: argparse.Namespace) -> None:

@@ -1,5 +1,6 @@
 """Short tables for a person. A user's names stay text, whatever they hold."""
 
+import shlex
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
@@ -7,12 +8,13 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from data_shards.errors import plain
+from data_shards.errors import plain, some_of
 
 if TYPE_CHECKING:
+    from trainer.explain.editing import Edit
     from trainer.prediction.answers import Answer, Explanation
 
-_ROWS, _CLASSES, _BAR = 8, 3, 16
+_ROWS, _CLASSES, _BAR = 6, 3, 16
 _NOTICEABLE = 0.005
 
 
@@ -23,20 +25,41 @@ def console() -> Console:
 def print_explanation(explanation: "Explanation") -> None:
     out, rows = console(), explanation.strongest(_ROWS)
     _say(out, f"{explanation.subject.name}: {explanation.label} ({explanation.confidence:.1%})", "bold")
-    table = _table("concept", "in the image", f"adds to {explanation.label}", "", numbers=[2])
-    scale = max(abs(amount) for *_, amount in rows) or 1
-    for name, value, amount in rows:
+    in_odds = explanation.subject.has_probabilities
+    title = f"odds of {explanation.label}" if in_odds else f"adds to {explanation.label}"
+    table = _table("concept", "" if in_odds else "in the image", title, "", numbers=[2])
+    scale = max(abs(amount) for _, _, amount, _ in rows) or 1
+    for name, value, amount, said in rows:
         bar = ("+" if amount > 0 else "-") * round(_BAR * abs(amount) / scale)
-        table.add_row(plain(name), value, f"{amount:+.2f}", Text(bar, "blue" if amount > 0 else "dark_orange"))
-    if others := len(explanation.contributions) - len(rows):
-        rest = sum(explanation.contributions.values()) - sum(amount for *_, amount in rows)
-        table.add_row(f"{others} more", "", "" if explanation.bias is None else f"{rest:+.2f}", style="dim")
-    if explanation.bias is not None:
-        table.add_row("bias", "", f"{explanation.bias:+.2f}", style="dim")
-        table.add_row("logit", "", f"{explanation.logit:+.2f}", style="dim")
+        table.add_row(plain(name), value, said, Text(bar, "blue" if amount > 0 else "dark_orange"))
+    if others := len(explanation.effects) - len(rows):
+        table.add_row(f"{others} weaker", style="dim")
     out.print(table)
-    if explanation.bias is None:
+    if in_odds:
+        _say(out, "Each factor compares the odds with what they would be if that concept alone were switched.", "dim")
+    elif explanation.bias is None:
         _say(out, f"Each figure is how far the logit, {explanation.logit:.2f}, falls when that concept alone is 0.")
+
+
+def print_edit(edit: "Edit") -> None:
+    out, changed = console(), edit.changes.total()
+    rows = {
+        "removed": edit.removed,
+        "stand-ins, removed too": edit.stand_ins,
+        "no longer needed": edit.replaced,
+        "new concepts": edit.added,
+    }
+    lines = {title: some_of(names) for title, names in rows.items() if names}
+    moves = ", ".join(f"{count:,} from {one} to {other}" for (one, other), count in edit.changes.most_common(_CLASSES))
+    lines["answers changed"] = f"{changed:,} of {edit.images:,}" + f": {moves}" * bool(changed)
+    if edit.accuracy:
+        lines["test accuracy"] = "from {:.1%} to {:.1%}".format(*edit.accuracy)
+    if shortcuts := edit.model.metrics["concepts"].get("shortcuts"):
+        lines["likely shortcuts left"] = some_of([*shortcuts])
+    lines["next"] = shlex.join(["conceptshift", "report", str(edit.model.run_dir), "--out", "report.html"])
+    _say(out, f"Wrote {edit.model.run_dir}. No audit has measured it yet.", "bold")
+    for title, text in lines.items():
+        _say(out, f"  {title:<24}{text}")
 
 
 def print_examples(concept: str, data: str, names: Sequence[str]) -> None:

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from trainer.models.classifier import Classifier, Prediction
-from trainer.models.parts import PartModel
+from trainer.models.parts import part_model_in
 
 
 class Look(NamedTuple):
@@ -25,9 +25,9 @@ class Look(NamedTuple):
 def with_features(model: Classifier, inputs: Tensor) -> tuple[Prediction, Tensor, Tensor]:
     """Also a `Look`'s features and unit rows. A model that reads only a feature map gives its head's input instead."""
     backbone = model.first_backbone()
-    if isinstance(model, PartModel):
+    if parts := part_model_in(model):
         stored = backbone.stored(inputs)
-        return model(stored), backbone(stored), F.normalize(model.erasure(stored[:, : backbone.width]), dim=1)
+        return model(stored), backbone(stored), F.normalize(parts.erasure(stored[:, : backbone.width]), dim=1)
     seen: dict[str, Tensor] = {}
     hooks = [backbone.register_forward_hook(lambda _, __, output: seen.update(features=output))]
     if backbone.whitening is not None:

@@ -1,7 +1,8 @@
-"""Where in an image a concept is: gradient times activation, in the last layer whose places reach the concept.
+"""Where in an image a concept is. A part model computes that; for any other it is gradient times activation.
 
-That layer is a convolutional network's last map, and in a ViT the patches as the class token last reads them.
-Where a concept rests mostly on an inner block's features, it is the block below, which all of them come from.
+That is taken in the last layer whose places reach the concept: a convolutional network's last map, and in a ViT the
+patches as the class token last reads them. Where a concept rests mostly on an inner block's features, it is the block
+below, which all of them come from.
 """
 
 import contextlib
@@ -15,9 +16,11 @@ import torch.nn.functional as F
 from scipy.ndimage import gaussian_filter
 from torch import Tensor, nn
 
+from trainer.evaluation.effects import effects_on_one
 from trainer.models.backbone import Backbone
-from trainer.models.classifier import Classifier
+from trainer.models.classifier import Classifier, Prediction
 from trainer.models.inner_features import blocks_of
+from trainer.models.parts import part_model_in
 
 MARKED_SHARE = 0.2
 _FAINTEST, _DECIDING = 0.15, 3
@@ -29,6 +32,52 @@ _SATURATED, _MOST_HALVINGS = 1e-3, 12
 class Trace:
     """One image's pass through a model, kept so that any concept can be followed back to its places."""
 
+    _model: Classifier
+    code: Tensor
+    prediction: Prediction
+
+    @staticmethod
+    def of(model: Classifier, pixels: Tensor) -> "Trace":
+        return (_RegionTrace if part_model_in(model) else _GradientTrace)(model, pixels)
+
+    def map_of(self, column: int) -> np.ndarray:
+        """float32 [size, size]: 1 where the image speaks most for the concept, and 0 where it does not."""
+        raise NotImplementedError
+
+    @torch.no_grad()
+    def deciding_concepts(self) -> list[int]:
+        """The few present concepts that give most to the class. There is always one, if need be an absent one."""
+        model, label = self._model, int(self.prediction.logits.argmax())
+        is_switched = model.concepts_are_probabilities
+        worth = effects_on_one(model, self.code, label) if is_switched else model.contributions(self.code, label)[0]
+        is_present = self.prediction.concepts[0] >= (0.5 if is_switched else 0)
+        order = worth.argsort(descending=True, stable=True)
+        first, *others = order[is_present[order]].tolist() or order[:1].tolist()
+        return [first, *(column for column in others if worth[column] > 0)][:_DECIDING]
+
+
+class _RegionTrace(Trace):
+    @torch.no_grad()
+    def __init__(self, model: Classifier, pixels: Tensor) -> None:
+        parts = part_model_in(model)
+        assert parts is not None
+        regions, shares = parts.backbone.regions_and_shares(pixels)
+        self._model, self._size, self._shares, self._logits = (
+            model,
+            pixels.shape[-1],
+            shares[0],
+            parts.in_regions(regions)[0],
+        )
+        self.code = self._logits.amax(0, keepdim=True)
+        self.prediction = model.decide(self.code)
+
+    def map_of(self, column: int) -> np.ndarray:
+        """Each patch has the concept's probability in its region."""
+        grid = (self._logits[:, column].double().sigmoid()[:, None, None] * self._shares).sum(0)
+        return _enlarged(grid.cpu().numpy(), self._size)
+
+
+class _GradientTrace(Trace):
     @torch.inference_mode(False)
     @torch.enable_grad()
     def __init__(self, model: Classifier, pixels: Tensor) -> None:
@@ -43,7 +92,6 @@ class Trace:
     @torch.inference_mode(False)
     @torch.enable_grad()
     def map_of(self, column: int) -> np.ndarray:
-        """float32 [size, size]: 1 where the image speaks most for the concept, and 0 where it does not."""
         concept, layers = _unsaturated(self._model, self._code, column), self._layers
         if self._inner and concept.requires_grad and self._rests_on_inner(concept):
             layers = [self._inner["below"], *layers]
@@ -56,15 +104,6 @@ class Trace:
         products = gradient * (F.normalize(pooled, dim=1) - backbone.whitening.centre)
         own, *inner = (float(part.sum().abs()) for part in products.detach().split(list(backbone.part_widths), 1))
         return sum(inner) > own
-
-    @torch.no_grad()
-    def deciding_concepts(self) -> list[int]:
-        """The few present concepts that give most to the class. There is always one, if need be an absent one."""
-        contributions, _ = self._model.contributions(self.code, int(self.prediction.logits.argmax()))
-        is_present = self.prediction.concepts[0] >= (0.5 if self._model.concepts_are_probabilities else 0)
-        order = contributions.argsort(descending=True, stable=True)
-        first, *others = order[is_present[order]].tolist() or order[:1].tolist()
-        return [first, *(column for column in others if contributions[column] > 0)][:_DECIDING]
 
 
 def marked(concept_map: np.ndarray) -> np.ndarray:

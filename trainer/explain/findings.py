@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel, Field, ValidationError
 
 from trainer.errors import InputError
 from trainer.prediction.model import StoredModel
@@ -58,11 +58,23 @@ class _UnlabelledTarget(BaseModel):
     warning: str | None = None
 
 
+class Shortcut(BaseModel):
+    class_name: str = Field(alias="class")
+    source: float
+    target: float
+
+
+class ConceptFindings(BaseModel):
+    held_out_accuracy: dict[str, float | None] = {}
+    shortcuts: dict[str, Shortcut] = {}
+
+
 class Findings(BaseModel):
     evidence: Evidence
     situation: Situation
     selected_step: int | None = None
     adaptation: _Adaptation = _Adaptation()
+    concepts: ConceptFindings = ConceptFindings()
     words: _Words = _Words()
     unlabelled_target: _UnlabelledTarget = _UnlabelledTarget()
 
@@ -88,4 +100,5 @@ def read_findings(predictor: StoredModel, target_is_the_runs: bool) -> Findings:
         return findings
     if not target_is_the_runs and not evidence.audit:  # an audit names its own images
         evidence.verdict = None
+    own["concepts"] = ConceptFindings(held_out_accuracy=findings.concepts.held_out_accuracy)
     return Findings(words=findings.words, adaptation=_Adaptation(class_names=findings.adaptation.class_names), **own)

@@ -48,7 +48,7 @@ def locate(
     pixels = predictor.pixels(image)
     if out is not None:
         _check_out(out, image)
-    trace = Trace(predictor.model, pixels.to(predictor.device))
+    trace = Trace.of(predictor.model, pixels.to(predictor.device))
     maps = {predictor.concept_names[column]: trace.map_of(column) for column in columns or trace.deciding_concepts()}
     if out is not None:
         picture = predictor.picture(image)

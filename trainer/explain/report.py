@@ -1,8 +1,10 @@
 """One HTML file that explains a run to a reader who does not program."""
 
+import shlex
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
 
 from data_shards import ImageSet
@@ -11,12 +13,14 @@ from trainer.errors import InputError
 from trainer.explain import figures
 from trainer.explain.diagnosis import Diagnosis, compare, map_points
 from trainer.explain.findings import read_findings
-from trainer.explain.report_concepts import concept_cards
+from trainer.explain.report_browser import browsed
+from trainer.explain.report_concepts import concept_cards, strengths_of, unusual_in
 from trainer.explain.report_samples import samples
 from trainer.explain.report_scores import results
-from trainer.explain.survey import head_of, outputs_beside, survey
+from trainer.explain.survey import Survey, head_of, outputs_beside, survey
 from trainer.explain.switches import switch_levels
 from trainer.plumbing.files import written
+from trainer.prediction.answers import as_odds, negated
 from trainer.prediction.model import StoredModel
 from trainer.storage.run_data import RunData, open_run_data
 
@@ -37,6 +41,7 @@ def write_report(predictor: StoredModel, out: Path, data_changes: dict[str, str]
         lstrip_blocks=True,
     )
     templates.filters["percent"] = lambda share, digits=1: f"{share:.{digits}%}"
+    templates.filters |= {"odds": as_odds, "negated": negated}
     templates.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
     with written(out) as stream:
         page = templates.get_template("report.html").render(_content(predictor, data))
@@ -73,11 +78,28 @@ def _content(predictor: StoredModel, data: RunData) -> dict[str, Any]:
         "examples": [_examples(own.images) for own in surveys.values()] if diagnosis else [],
         "diagnosis": diagnosis,
         "map": _map(diagnosis) if diagnosis else None,
-        "concepts": concept_cards(predictor, surveys, test, levels) if model.concept_names else [],
+        "concepts": concept_cards(predictor, surveys, test, levels, findings.concepts) if model.concept_names else [],
+        "has_parts": newest.places is not None,
+        "browser": _browser(surveys, levels),
+        "edit": _edit_command(predictor) if predictor.has_run and len(splits.source) else None,
         "concept_names": predictor.concept_names,
         "results": results(predictor, test, outputs) if test else None,
         "samples": samples(predictor, shown, outputs, levels) if model.class_reads_concepts else [],
     }
+
+
+def _browser(surveys: dict[str, Survey], levels: np.ndarray) -> dict[str, Any]:
+    domain, own = [*surveys.items()][-1]
+    images = browsed(own, strengths_of(own, levels), unusual_in(surveys, levels))
+    return {"domain": domain, "images": images, "is_sample": len(images) < len(own.images)}
+
+
+def _edit_command(predictor: StoredModel) -> tuple[str, str] | None:
+    """What stands before and after the concepts."""
+    run_dir = predictor.run_dir if predictor.run_dir.name not in ("", "..") else predictor.run_dir.resolve()
+    run = f"./{run_dir}" if str(run_dir).startswith("-") else str(run_dir)
+    command = shlex.join(["conceptshift", "edit", run]), shlex.join(["--out", f"{run}-edited"])
+    return command if predictor.description.method == "adapt" else None
 
 
 def _examples(images: ImageSet) -> list[str]:

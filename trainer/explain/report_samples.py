@@ -21,7 +21,7 @@ def samples(predictor: StoredModel, images: ImageSet, outputs: Outputs, levels: 
 
 def _sample(predictor: StoredModel, images: ImageSet, row: int, levels: np.ndarray) -> dict[str, Any]:
     image = images.image(row)
-    trace = Trace(predictor.model, predictor.pixels(image).to(predictor.device))
+    trace = Trace.of(predictor.model, predictor.pixels(image).to(predictor.device))
     is_absent = predictor.model.concepts_are_probabilities & (trace.prediction.concepts[0] < 0.5)
     places = {
         predictor.concept_names[column]: figures.small_picture_url(overlay(image, predictor.view, found, _SIDE))

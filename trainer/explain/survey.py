@@ -13,6 +13,7 @@ from trainer.adaptation.kinds import fair_sample
 from trainer.evaluation.outputs import Outputs
 from trainer.features.store import image_keys
 from trainer.models.classifier import Classifier, Prediction
+from trainer.models.parts import part_model_in
 from trainer.prediction.model import StoredModel
 
 SAMPLE = 600
@@ -41,6 +42,8 @@ class Survey:
     """Rows of length 1 that are close for images that look alike."""
     codes: Tensor
     """What `encode` gave for a few images of each predicted class."""
+    places: np.ndarray | None
+    """[N, K, 2], for a part model: where in its view each concept is strongest, across and down from 0 to 1."""
     sample: Domain
     """The first `SAMPLE` images, in more detail."""
 
@@ -59,6 +62,7 @@ def survey(predictor: StoredModel, images: ImageSet) -> Survey:
     """`images` is numbered as the model is, and not empty."""
     model, rows, details, codes = predictor.model, [], [], []
     wanted, seen = np.clip(_CODES // len(predictor.class_names), *_CODES_OF_A_CLASS), Counter[int]()
+    parts, places = part_model_in(model), []
     for batch in predictor.pass_over(images):
         given = batch.views["eval"]
         code = model.encode(given)
@@ -67,7 +71,10 @@ def survey(predictor: StoredModel, images: ImageSet) -> Survey:
             ideal = _with_true_concepts(model, code, own, batch)
             details.append((own.features, ideal.logits.softmax(1), ideal.features))
         # Stored features tell one object from another of its class, which a head has learned to forget.
-        looks = _shortened(given if given.ndim == 2 else own.features)
+        if parts:
+            regions = parts.backbone.regions(given)
+            places.append(regions.hearts.take_along_dim(parts.in_regions(regions).argmax(1)[..., None], 1).cpu())
+        looks = _shortened(given[:, : model.first_backbone().width] if given.ndim == 2 else own.features)
         rows.append((own.logits.softmax(1).cpu(), own.concepts.cpu(), looks.cpu()))
         kept = []
         for row, label in enumerate(own.logits.argmax(1).tolist()):
@@ -79,7 +86,8 @@ def survey(predictor: StoredModel, images: ImageSet) -> Survey:
     detailed = (torch.cat(column)[:SAMPLE].cpu().numpy() for column in zip(*details, strict=True))
     first = images.subset(np.arange(min(len(images), SAMPLE)))
     sample = Domain(first, outputs.probabilities[:SAMPLE], outputs.concepts[:SAMPLE], *detailed)
-    return Survey(images, outputs, F.normalize(looks - looks.mean(0), dim=1).numpy(), torch.cat(codes), sample)
+    unit = F.normalize(looks - looks.mean(0), dim=1).numpy()
+    return Survey(images, outputs, unit, torch.cat(codes), torch.cat(places).numpy() if parts else None, sample)
 
 
 def outputs_beside(predictor: StoredModel, images: ImageSet, known: Survey) -> Outputs:

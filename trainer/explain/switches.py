@@ -6,10 +6,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from trainer.evaluation.effects import effects_on_one
 from trainer.evaluation.prototypes import most_relevant
 from trainer.prediction.model import StoredModel
 
-MOST_SWITCHES = 11
+MOST_SWITCHES = 8
 _ANSWERS_SHOWN, _CHUNK = 3, 256
 
 
@@ -46,27 +47,26 @@ def switchboard_of_code(predictor: StoredModel, code: Tensor, levels: np.ndarray
         )
 
     label = int(own.logits.argmax())
-    shift = logits(torch.eye(len(flipped), dtype=torch.bool, device=device)) - own.logits
-    effect = (shift - shift.mean(1, keepdim=True))[:, label].abs()
-    columns = effect.topk(min(MOST_SWITCHES, len(effect))).indices.sort().values
+    effects = effects_on_one(model, code, label, torch.stack([off, on]))
+    columns = effects.abs().topk(min(MOST_SWITCHES, len(effects))).indices
+    columns = columns[effects[columns].argsort(descending=True, stable=True)]
     masks = torch.zeros(2 ** len(columns), len(flipped), dtype=torch.bool, device=device)
     bits = torch.arange(len(masks), device=device)[:, None] >> torch.arange(len(columns), device=device)
     masks[:, columns] = (bits & 1).bool()
     top = logits(masks).softmax(1).topk(min(_ANSWERS_SHOWN, len(predictor.class_names)))
-    contributions, _ = model.contributions(code, label)
     switches = [
         {
             "name": predictor.concept_names[column],
             "value": float(own.concepts[0, column]),
             "on": bool(is_on[column]),
             "flipped_value": float(flipped[column]),
-            "contribution": float(contributions[column]),
+            "effect": float(effects[column]),
         }
         for column in columns.tolist()
     ]
     return {
         "label": predictor.class_names[label],
-        "most_relevant": most_relevant(model, own.concepts[0], contributions),
+        "most_relevant": most_relevant(model, own.concepts[0], effects),
         "switches": switches,
         # Each row: class numbers, then their probabilities in thousandths.
         "answers": torch.cat([top.indices, (top.values * 1000).round().long()], 1).tolist(),

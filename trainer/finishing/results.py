@@ -49,6 +49,8 @@ def write_results(loop: Loop, splits: Splits, facts: dict[str, Any]) -> dict[str
         description.verdict = verdict
         save_description(folder, description)
     metrics |= in_metrics(with_audit(description, read_audit(folder, description.weights_sha256)))
+    if findings.shortcuts is not None:
+        metrics["concepts"] = metrics.get("concepts", {}) | {"shortcuts": findings.shortcuts}
     if findings.dropped:
         metrics["merged_concepts"] = findings.dropped
     if tested := [scores for scores in selection.history if selection.test_name in scores]:

@@ -22,6 +22,7 @@ from trainer.evaluation.looks import Look, look
 from trainer.evaluation.metrics import never_predicted, score
 from trainer.evaluation.outputs import outputs_of
 from trainer.evaluation.pruning import pruned
+from trainer.evaluation.shortcuts import find_shortcuts
 from trainer.methods.base import Method
 from trainer.models.categories import with_one_value_a_column
 from trainer.models.concept_embedding import ConceptEmbeddingModel
@@ -47,6 +48,7 @@ class Findings:
     adaptation: dict[str, Any] = field(default_factory=dict)
     never_predicted: list[str] = field(default_factory=list)
     dropped: dict[str, str | None] = field(default_factory=dict)
+    shortcuts: dict[str, Any] | None = None
     scores: dict[str, Any] = field(default_factory=dict)
     """Those on the test set that the review has changed."""
 
@@ -71,6 +73,11 @@ class Review:
         target = self._look(images) if images else None
         if may_change and self.method.prunes_concepts:
             self._prune(findings, source, target)
+        if images and len(self.splits.source) and self.method.source_memory and (table := self.feed.features):
+            own = self.splits.source
+            own = own.subset(some_of_each(own.labels, own.content_ids, self.size, _FEWEST_OF_A_KIND))
+            stored, labels = torch.cat([table.of(own), table.of(images)]), torch.tensor(own.labels, device=device)
+            findings.shortcuts = find_shortcuts(self.model, stored, labels.long(), description.spec.class_names)
         self.model = with_one_value_a_column(self.model, list(description.categories.values()))
         is_changed = bool(findings.dropped or description.categories)
         if images and is_changed:

@@ -28,7 +28,7 @@ def summary(metrics: dict[str, Any], test_name: str, run_dir: Path) -> str:
     rows.append(("curves", f"tensorboard --logdir {shlex.quote(str(run_dir))}"))
     rows.append(("next", shlex.join(["conceptshift", "report", str(run_dir), *method, "--out", "report.html"])))
     lines = [f"  {title}".ljust(_INDENT) + text for title, text in rows]
-    for title, text in _judgements(metrics):
+    for title, text in _judgements(metrics) + _of_concepts(metrics.get("concepts", {})):
         lines += textwrap.wrap(
             text,
             _WIDTH,
@@ -81,4 +81,14 @@ def _judgements(metrics: dict[str, Any]) -> list[tuple[str, str]]:
             rows.append(("adaptation", f"It did not adapt: {adaptation['not_adapted_because']}."))
         said = [f"{verdict['verdict'].capitalize()}.", verdict["summary"], *metrics.get("audit", {}).get("caveats", [])]
         rows += [("verdict", " ".join(said)), ("what to do", verdict["advice"])]
+    return rows
+
+
+def _of_concepts(found: dict[str, Any]) -> list[tuple[str, str]]:
+    rows = []
+    if reason := found.get("parts", {}).get("reason"):
+        rows.append(("concepts", f"They describe whole images, and not parts: {reason}."))
+    if shortcuts := found.get("shortcuts"):
+        mend = "See their pictures in the report; `conceptshift edit` removes them."
+        rows.append(("likely shortcuts", f"These go with a class only in the source: {some_of([*shortcuts])}. {mend}"))
     return rows

@@ -81,23 +81,33 @@ def why_no_parts(backbone: Backbone, settings: Any, target_images: int, classes:
 
 @torch.no_grad()
 def erase_concepts(erasure: Erasure, model: Classifier, names: Sequence[str], sample: Sample, classes: int) -> None:
-    """Adds these concepts of the earlier `model` to `erasure`."""
+    """Adds these concepts of the earlier `model` to `erasure`.
+
+    They leave the features, and so the pseudo-labels, only if the model's answers follow them against the subject.
+    """
     width, labels, is_target = erasure.weight.shape[1], sample.labels, sample.is_target
-    found = [model(rows) for rows in sample.stored.split(512)]
-    removed = torch.cat([own.concepts[:, [model.concept_names.index(name) for name in names]] for own in found])
+    columns, found = [model.concept_names.index(name) for name in names], [*map(model, sample.stored.split(512))]
+    removed = torch.cat([own.concepts[:, columns] for own in found])
     answers = torch.cat([own.logits.argmax(1) for own in found])[is_target]
-    regions = Regions.unpacked(sample.stored[:, width:])
-    whitened = _detectors_for(regions.features, is_target).whitened(regions.features)
-    subject = shortcuts.subject_classes(whitened, regions.outwards, labels, classes) if sample.target else None
-    if subject is not None:  # the model's answers are no guide to the classes if they follow what is removed
+    regions, controls = Regions.unpacked(sample.stored[:, width:]), None
+    space = model.detectors if isinstance(model, PartModel) else _detectors_for(regions.features, is_target)
+    whitened = space.whitened(regions.features)
+    if (
+        sample.target
+        and (subject := shortcuts.subject_classes(whitened, regions.outwards, labels, classes)) is not None
+    ):
+        is_outside = torch.ones(len(columns), dtype=torch.bool)
+        if isinstance(model, PartModel):
+            is_outside = shortcuts.lie_outside(whitened, regions.outwards, space.directions[columns])
         by_subject, by_model = (
             shortcuts.lost_ties(removed[~is_target], labels, removed[is_target], own, classes)
             for own in (subject, answers)
         )
-        answers = (
-            subject if any(one and not other for one, other in zip(by_subject, by_model, strict=True)) else answers
-        )
-    shortcuts.erase(erasure, sample.stored[:, :width], removed, torch.cat([labels, answers]), classes)
+        if any(
+            outside and one and not other for outside, one, other in zip(is_outside, by_subject, by_model, strict=True)
+        ):
+            controls = shortcuts.class_and_domain(torch.cat([labels, subject]), is_target, classes)
+    shortcuts.erase(erasure, sample.stored[:, :width], removed, controls)
 
 
 class Found(NamedTuple):
@@ -175,7 +185,8 @@ class PartSearch:
         if not len(self.erasure.bias):
             return atoms, names, []
         values, lesson = self.erasure.concepts(self.pooled), self.lesson
-        is_out = shortcuts.stand_ins(lesson.regions, atoms, values, lesson.labels, self.spec.classes)
+        controls = shortcuts.class_and_domain(lesson.labels, self.sample.is_target, self.spec.classes)
+        is_out = shortcuts.stand_ins(lesson.regions, atoms, values, controls)
         is_out |= shortcuts.look_alikes(atoms, removed)
         gone = list(itertools.compress(names, is_out))
         return atoms[~is_out], [name for name in names if name not in gone], gone

@@ -27,7 +27,7 @@ from trainer.adaptation.source_memory import SourceMemory
 from trainer.adaptation.space import Space
 from trainer.adaptation.statistics import mean_class_accuracy
 from trainer.adaptation.target_labels import SMALL_TARGET, TargetLabels, label_target
-from trainer.collectives import from_first_rank, rank
+from trainer.collectives import from_first_rank, rank, sum_over_ranks
 from trainer.config import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, Section, Share
 from trainer.errors import InputError, nearest
 from trainer.methods._embeddings import swap_losses, weighted_class_loss
@@ -39,7 +39,6 @@ from trainer.models.classifier import Classifier
 from trainer.models.concept_embedding import ConceptEmbeddingModel
 from trainer.models.erasure import Erasure
 from trainer.models.parts import PartModel
-from trainer.models.regions import Regions
 from trainer.models.spec import ModelSpec
 from trainer.objectives.contrast import contrastive_loss
 from trainer.objectives.supervised import accuracy, at_least_float32, concept_loss, labels_of
@@ -191,7 +190,7 @@ class Adapt(Method):
         memory = earlier if earlier and is_copy else from_first_rank(labelled.memory())
         facts, of_head = dict[str, Any](), dict[str, Any]()
         if not hasattr(self, "kinds"):
-            found, facts = self._label(given, labelled, memory, features)
+            found, facts = self._label(given, labelled, memory, features, bool(erasure.effects.any()))
             of_head = self._start_head(given, found, memory, before, erasure)
         elif self.spec.concepts and {"source", "target"} <= images.keys() and not hasattr(self, "concept_weight"):
             self._teach_concepts(given, Sample.of(images, given.features()))  # an earlier release began the run
@@ -247,7 +246,7 @@ class Adapt(Method):
         return before, erasure
 
     def _label(
-        self, given: Given, labelled: Labelled, memory: SourceMemory, features: Features
+        self, given: Given, labelled: Labelled, memory: SourceMemory, features: Features, is_erased: bool
     ) -> tuple[TargetLabels, dict[str, Any]]:
         """Fills the buffers that a checkpoint holds. Also returns what it found, for metrics.json."""
         images = given.images
@@ -258,7 +257,7 @@ class Adapt(Method):
             facts["tuned"] = {"used": False, "said": f"No network was tuned: {reason}."}
         else:
             teachers["tuned"], facts["tuned"] = self._tuned_teacher(given)
-        if self.settings.without and target and teachers:
+        if is_erased and target and teachers:
             answers = label_target(labelled, space, target, features, (), self._shares).kinds
             teachers = _those_that_agree(teachers, target, memory.classes[answers], self.spec.classes)
         found = label_target(labelled, space, target, features, list(teachers.values()), self._shares)
@@ -359,9 +358,8 @@ class Adapt(Method):
         rows = np.argsort(ids, kind="stable")[: len(sample.target or ())]  # as `fair_sample` takes them
         labels = torch.cat([sample.labels, self.kind_classes[self.kinds[rows]]])
         weights = F.pad(self.weights[rows], (len(sample.labelled), 0), value=1)
-        return Lesson(
-            Regions.unpacked(sample.stored[:, self.model.backbone.width :]).features, labels, concepts, weights
-        )
+        regions = self.model.backbone.regions(sample.stored).features
+        return Lesson(regions, labels, concepts, weights, sample.is_target)
 
     def _tuned_teacher(self, given: Given) -> tuple[Teacher, dict[str, Any]]:
         images = given.images
@@ -429,9 +427,11 @@ class Adapt(Method):
         scales = {"concept": settings.lambda_c, "swap": settings.lambda_swap, "leak": settings.lambda_leak}
         scales |= {"contrast": settings.lambda_contrast, "probe": settings.lambda_probe}
         if isinstance(model, PartModel):
-            lesson = Lesson(model.detectors.whitened(model.backbone.regions(stored).features), labels, truth, weights)
+            is_target = [torch.full_like(own[0], name != "source") for name, own in zip(batches, targets, strict=True)]
+            regions = model.detectors.whitened(model.backbone.regions(stored).features)
+            lesson = Lesson(regions, labels, truth, weights, torch.cat(is_target))
             parts = Parts(model.detectors, model.head, self.anchors)
-            terms, logits = parts.losses(lesson, self.masks[masks[:, 0]], settings.smoothing)
+            terms, logits = parts.losses(lesson, self.masks[masks[:, 0]], settings.smoothing, sum_over_ranks)
         else:
             terms, logits = self._embedding_losses(model, batches, stored, masks, labels, truth, weights)
         sources = len(batches.get("source", ()))

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from trainer.models.bottlenecks import ConceptBottleneck
 from trainer.models.classifier import Classifier, Prediction
 from trainer.models.concept_embedding import ConceptEmbeddingModel
+from trainer.models.parts import PartModel
 
 _NEAR_ONE, _NEAR_ZERO = 1e-7, 1e-30
 
@@ -26,7 +27,7 @@ class OneValueAColumn(Classifier):
         self.inner, self.concept_names, self.dropped_concepts = inner, inner.concept_names, inner.dropped_concepts
         self.labelled_concepts, self.class_reads_concepts = inner.labelled_concepts, inner.class_reads_concepts
         # Other heads read something behind the probabilities, such as distances, which only a correction replaces.
-        self._reads_probabilities = isinstance(inner, ConceptEmbeddingModel | ConceptBottleneck)
+        self._reads_probabilities = isinstance(inner, ConceptEmbeddingModel | ConceptBottleneck | PartModel)
         rivals = torch.zeros(len(self.concept_names), len(self.concept_names))
         for members in map(torch.tensor, columns):
             rivals[members[:, None], members] = 1
@@ -57,6 +58,8 @@ class OneValueAColumn(Classifier):
     def contributions(self, code: Tensor, label: int) -> tuple[Tensor, Tensor | None]:
         if not self._reads_probabilities:
             return self.inner.contributions(code, label)
+        if isinstance(self.inner, PartModel):
+            return self.inner.contributions(self.decide(code).concepts.logit(), label)
         (head,) = self.logit_layers()
         products = self.decide(code).features[0] * head.weight[label]
         return products.view(len(self.concept_names), -1).sum(1), head.bias[label]

@@ -85,3 +85,7 @@ class PartModel(Classifier):
 
     def contributions(self, code: Tensor, label: int) -> tuple[Tensor, Tensor]:
         return (code[0].sigmoid() - 0.5) * self.head.weights()[label], HEAD_GAIN * self.head.bias[label]
+
+
+def part_model_in(model: nn.Module) -> PartModel | None:
+    return next((own for own in model.modules() if isinstance(own, PartModel)), None)

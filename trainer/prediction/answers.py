@@ -1,6 +1,8 @@
 """What a model is given, and what it gives back."""
 
+import math
 import os
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -58,18 +60,23 @@ class Explanation:
     bias: float | None
     """With a linear head, the contributions and this add up to the logit. Otherwise it is None, and a contribution is
     how far the logit falls when that concept alone is set to 0."""
+    effects: dict[str, float]
+    """How far the class's log-odds fall when that concept alone is switched, from present to absent or back; largest
+    first. For concepts that are activations, and have no such two values, these are the contributions."""
     most_relevant: str
     """The concept that gives most, among those that the model finds in the image."""
     categories: dict[str, str]
     subject: Subject = field(repr=False, compare=False)
 
-    def strongest(self, count: int) -> list[tuple[str, str, float]]:
-        """The concepts that give or take most, from most for to most against: name, value in words, contribution."""
-        kept = set(sorted(self.contributions, key=lambda name: -abs(self.contributions[name]))[:count])
+    def strongest(self, count: int) -> list[tuple[str, str, float, str]]:
+        """The concepts that matter most, from most for to most against: name, value, effect, and that in words."""
+        kept = set(sorted(self.effects, key=lambda name: -abs(self.effects[name]))[:count])
+        rows = [(name, self.concepts[name], amount) for name, amount in self.effects.items() if name in kept]
+        if not self.subject.has_probabilities:
+            return [(name, in_words(value, False), amount, f"{amount:+.2f}") for name, value, amount in rows]
         return [
-            (name, in_words(self.concepts[name], self.subject.has_probabilities), amount)
-            for name, amount in self.contributions.items()
-            if name in kept
+            (name if value >= 0.5 else negated(name), f"{max(value, 1 - value):.0%} sure", amount, as_odds(amount))
+            for name, value, amount in rows
         ]
 
     def _repr_html_(self) -> str:
@@ -107,6 +114,20 @@ class Answered:
 
 def in_words(value: float, is_probability: bool) -> str:
     return f"{'present' if value >= 0.5 else 'absent'} ({value:.0%})" if is_probability else f"{value:.2f}"
+
+
+def negated(concept: str) -> str:
+    """As in "no wings" for "has wings", and "not red" for "is red"."""
+    if said := re.fullmatch(r"(has|is)[ _](?:an? )?(.+)", concept):
+        return f"{'no' if said[1] == 'has' else 'not'} {said[2]}"
+    return f"{'not' if '::' in concept else 'no'} {concept}"
+
+
+def as_odds(effect: float) -> str:
+    """A change of the log-odds, as a factor on the odds."""
+    factor = math.exp(min(abs(effect), 20))
+    figure = f"{factor:.1f}" if factor < 9.95 else f"{factor:.0f}" if factor < 1000 else "1000+"
+    return f"{'÷' if effect < 0 and figure != '1.0' else '×'}{figure}"  # noqa: RUF001
 
 
 def answers_frame(pictures: Sequence[Picture], answers: Sequence[Answer], concept_names: Sequence[str]) -> Any:

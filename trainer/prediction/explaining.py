@@ -17,6 +17,7 @@ from data_shards.loose import names_many
 from data_shards.names import positions_of
 from data_shards.sources.in_memory import is_one_image
 from trainer.errors import InputError
+from trainer.evaluation.effects import effects_on_one
 from trainer.evaluation.prototypes import most_relevant
 from trainer.prediction.answering import Answering
 from trainer.prediction.answers import Answer, Explanation, Explanations, Picture, Pictures, Subject
@@ -48,15 +49,20 @@ class Explaining(Answering):
         column = self.class_names.index(answer.label) if column is None else column
         label = self.class_names[column]
         contributions, bias = self.model.contributions(code, column)
-        by_name = zip(self.concept_names, contributions.tolist(), strict=True)
+        effects = effects_on_one(self.model, code, column) if self.model.concepts_are_probabilities else contributions
+
+        def largest_first(values: Tensor) -> dict[str, float]:
+            return dict(sorted(zip(self.concept_names, values.tolist(), strict=True), key=lambda pair: -pair[1]))
+
         return Explanation(
             label,
             answer.probabilities[label],
             float(prediction.logits[0, column]),
             answer.concepts,
-            dict(sorted(by_name, key=lambda pair: -pair[1])),
+            largest_first(contributions),
             None if bias is None else float(bias),
-            self.concept_names[most_relevant(self.model, prediction.concepts[0], contributions)],
+            largest_first(effects),
+            self.concept_names[most_relevant(self.model, prediction.concepts[0], effects)],
             answer.categories,
             Subject(name, thumbnail, self.model.concepts_are_probabilities),
         )

@@ -28,6 +28,8 @@ class RunData:
     replaced: Sequence[str]
     """Of "source" and "target": the user gave other images or labels than the model was trained on."""
     source_is_verified: bool
+    folder: Path
+    """Where the run's relative paths start."""
 
 
 class _Protocol(BaseModel):
@@ -74,7 +76,7 @@ def open_run_data(run_dir: Path, description: Description, changes: dict[str, st
             continue
         for name in other:
             _log.warning("The %s images or their labels are not those that the model was trained on.", name)
-        return RunData(splits, other, "source" in expected and "source" not in other)
+        return RunData(splits, other, "source" in expected and "source" not in other, folder)
     raise InputError(f"{problems[-1]} {_MEND}")
 
 
