@@ -67,17 +67,16 @@ def marked_pacs(root: Path, out: Path) -> list[list[Row]]:
 
 def adapted(domains: list[list[Row]], folder: Path, settings: dict[str, Any]) -> tuple[Predictor, np.ndarray]:
     """Also whether each image of the target, in its set's order, shows the shortcut."""
-    folder.mkdir(parents=True, exist_ok=True)
-    for name in ("run", "edited"):
-        shutil.rmtree(folder / name, ignore_errors=True)
-    for name, rows in zip(("source", "target"), domains, strict=True):
-        with (folder / f"{name}.csv").open("w", newline="") as stream:
-            csv.writer(stream).writerows([("path", "label"), *(row[:2] for row in rows)])
-    source, target = folder / "source.csv", folder / "target.csv"
+    source, target = folder / "source", folder / "target"
+    for own in (source, target, folder / "run", folder / "edited"):
+        shutil.rmtree(own, ignore_errors=True)
+    for own, rows in zip((source, target), domains, strict=True):
+        for number, (file, label, _) in enumerate(rows):
+            (own / label).mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(file, own / label / f"{number}{file.suffix}")
     model = trainer.adapt(source, target, run_dir=folder / "run", **settings, **{"data.test": target})
-    images, shows = model.image_set(target), {path: own for path, _, own in domains[1]}
-    names = (images.name(row) for row in range(len(images)))
-    return model, np.array([next(own for path, own in shows.items() if str(path).endswith(name)) for name in names])
+    images = model.image_set(target)
+    return model, np.array([domains[1][int(Path(images.name(row)).stem)][2] for row in range(len(images))])
 
 
 def baselines(model: Predictor) -> dict[str, float]:
@@ -92,7 +91,7 @@ def baselines(model: Predictor) -> dict[str, float]:
 
 def mended(domains: list[list[Row]], folder: Path, settings: dict[str, Any]) -> dict[str, Any]:
     model, shows = adapted(domains, folder, settings)
-    values = model.outputs(model.image_set(folder / "target.csv")).concepts
+    values = model.outputs(model.image_set(folder / "target")).concepts
     areas = dict(zip(model.concept_names, (roc_auc_score(shows, own) for own in values.T), strict=True))
     flagged = [*model.metrics["concepts"]["shortcuts"]]
     row = baselines(model) | {"concepts": len(areas), "flagged": len(flagged)}
@@ -110,7 +109,7 @@ def worded(domains: list[list[Row]], folder: Path) -> dict[str, Any]:
     folder.mkdir(parents=True, exist_ok=True)
     (folder / "words.txt").write_text("\n".join(PHRASES))
     model, is_water = adapted(domains, folder, {"data.concept_words": folder / "words.txt"})
-    values = model.outputs(model.image_set(folder / "target.csv")).concepts
+    values = model.outputs(model.image_set(folder / "target")).concepts
     row = baselines(model) | {"concepts": values.shape[1], "auc_of_phrase": roc_auc_score(is_water, values[:, 0])}
     edit = trainer.edit(model, PHRASES[:2], folder / "edited")
     assert edit.accuracy is not None

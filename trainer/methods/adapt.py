@@ -445,11 +445,15 @@ class Adapt(Method):
         (labels, truth, weights), settings, features = targets, self.settings, model.backbone(stored)
         code = model.embeddings(features * self.masks[masks[:, 0]])
         embedding, concept_logits = model.mix(code)
+        concepts = concept_logits.sigmoid()
+        if count := self.spec.concepts:  # the class sends them no gradient, so that they report the image alone
+            concepts = torch.cat([concepts[:, :count].detach(), concepts[:, count:]], 1)
+            embedding = model.mix(code, concepts, torch.ones_like(concepts, dtype=torch.bool))[0]
         logits = model.head(embedding)
         terms = {"class": weighted_class_loss(logits, labels, weights, settings.smoothing)}
         terms["concept"] = concept_loss(concept_logits, truth)
         if settings.lambda_swap or settings.lambda_leak:
-            own = [concept_logits.sigmoid(), logits, truth, labels[:, None], weights[:, None]]
+            own = [concepts, logits, truth, labels[:, None], weights[:, None]]
             has_table = self.spec.concepts > len(self.spec.word_concepts)
             terms |= swap_losses(model, code, own, len(batches), has_table, settings.smoothing)
         if settings.lambda_contrast:
