@@ -119,7 +119,9 @@ def attributes(model: Predictor, images: ImageSet) -> Row:
     """Each attribute's AUC on half of the images, by the one column that did best on the other half."""
     outputs, first = model.outputs(images), images.content_ids % 2 == 0
     columns = {"parts": outputs.concepts, "classes": outputs.probabilities}
-    columns["random"] = strengths(regions(model, images), random_directions(model, outputs.concepts.shape[1]))[0].numpy()
+    columns["random"] = strengths(regions(model, images), random_directions(model, outputs.concepts.shape[1]))[
+        0
+    ].numpy()
     common = [truth for truth in images.concepts.T if 0.05 < truth.mean() < 0.95]
 
     def area(values: np.ndarray, truth: np.ndarray) -> float:

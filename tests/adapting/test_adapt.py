@@ -26,7 +26,7 @@ WELL_OVER_CHANCE = 0.55  # of four classes, on random features
 def adapt(task, dinov2):
     def command(run_dir, *more, target=task / "target"):
         small = [f"--backbone={dinov2}", "--data.image_size=32", "--steps=150", "--batch_size=32", "--precision=fp32"]
-        small += [UNTINTED, "--adapt.class_names=never"]
+        small += [UNTINTED, "--adapt.class_names=never", "--adapt.parts=never"]  # test_parts.py has the other head
         given = [str(task / "source"), str(target), f"--data.test={task / 'test'}", f"--run_dir={run_dir}"]
         assert main(["adapt", *given, *small, *more]) == 0
         return metrics_of(run_dir)

@@ -35,7 +35,8 @@ def stored(task, dinov2, tmp_path_factory):
     others = others.subset([key not in own.content_ids for key in others.content_ids])
     table = FeatureTable(predictor.model.first_backbone(), predictor.view, [own, others], FeaturePass(predictor.device))
     files = {name: load_file(folder / f"run/model/{name}.safetensors") for name in ("model", "source", "familiar")}
-    return files, *(F.normalize(table.of(images), dim=1).double() for images in (own, others))
+    width = predictor.model.first_backbone().width
+    return files, *(F.normalize(table.of(images)[:, :width], dim=1).double() for images in (own, others))
 
 
 def test_no_stored_row_is_an_images_features(stored):

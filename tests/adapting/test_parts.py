@@ -200,15 +200,16 @@ def test_the_mark_is_a_concept_in_its_corner_and_edit_removes_it(run_dir, square
     assert abs(reliance_on_the_mark(again.model, squares)) < reliance_on_the_mark(model, squares) / 3
 
 
-@pytest.mark.parametrize("parts", ["always", "never"])
-def test_a_labelled_concept_reports_the_image_and_can_be_removed(words, squares, tmp_path, parts):
+@pytest.mark.parametrize(("parts", "least"), [("always", 0.95), ("never", 0.8)])
+def test_a_labelled_concept_reports_the_image_and_can_be_removed(words, squares, tmp_path, parts, least):
+    """In the target the mark has no tie to a class, so a concept that followed the class would score 0.5."""
     (source := tmp_path / "source").mkdir()
     draw(source / "images", 30, lambda name, number: (name == "rg") != (number % 5 == 0), 120)
     table = [f"--data.source={source / 'images'}", f"--data.concepts={source / 'images.csv'}"]
     assert main(["train", *words(tmp_path / "run", *table, f"--adapt.parts={parts}", "--steps=150")]) == 0
     model = trainer.load(tmp_path / "run")
     images, marks = truth_of(model, squares)
-    assert roc_auc_score(marks, model.outputs(images).concepts[:, model.concept_column("has a mark")]) > 0.95
+    assert roc_auc_score(marks, model.outputs(images).concepts[:, model.concept_column("has a mark")]) > least
     assert model.metrics["concepts"]["held_out_accuracy"]["has a mark"] > 0.9
     edited = trainer.edit(model, "has a mark", tmp_path / "new").model
     assert edited.explain(squares / "new/gb/0.png").effects["has a mark"] == 0

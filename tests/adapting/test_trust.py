@@ -168,7 +168,7 @@ def test_concepts_keep_their_meanings_through_init_and_resuming(task, settings, 
 def test_init_leaves_the_number_of_concepts_open_for_other_classes(task, settings, tmp_path):
     for name in ("zero", "one"):
         shutil.copytree(task / "source" / name, tmp_path / "two" / name)
-    brief = settings | {"steps": 1, "data.target": "null", "data.test": "null"}
+    brief = settings | {"steps": 1, "data.target": "null", "data.test": "null", "adapt.parts": "never"}
     run(task, tmp_path / "first", brief | {"data.source": tmp_path / "two"})
     run(task, tmp_path / "then", brief | {"init": tmp_path / "first"})
     assert len(trainer.load(tmp_path / "first").concept_names) == 2 < len(trainer.load(tmp_path / "then").concept_names)

@@ -64,7 +64,7 @@ def test_switches_give_pythons_answer_and_names_stay_text(browser, runs, awkward
     for switch in [None, *card.locator("label").all()[:3]]:
         if switch is not None:
             switch.click()
-            name = switch.locator(".name").inner_text()
+            name = switch.locator("input").get_attribute("data-concept")
             settings[name] = float(switch.locator("input").get_attribute("data-flipped"))
         answer = predictor.intervene(file, settings)
         shown = card.locator(".confidence").inner_text()
@@ -80,7 +80,7 @@ def test_switches_give_pythons_answer_and_names_stay_text(browser, runs, awkward
     assert page.evaluate("[...document.images].every(image => image.loading == 'lazy' || image.naturalWidth > 0)")
     assert card.locator(".places .name").all_text_contents() == list(predictor.locate(file))
     assert sorted(page.locator(".concept h3 .name").all_text_contents()) == sorted(predictor.concept_names)
-    assert ("conceptshift name RUN offers" in text) == (method == "rce")
+    assert ("conceptshift name RUN has a text model offer" in text) == (method == "rce")
 
     scores = predictor.evaluate(open_images(str(awkward_task / "test")))["class_accuracy"]
     by_class = page.locator("#by-class td:first-child").all_inner_texts()
@@ -93,7 +93,13 @@ def test_a_black_box_without_test_labels_gets_what_applies(runs, tmp_path):
     assert main(["report", str(runs / "source_target"), "--out", str(tmp_path / "report.html")]) == 0
     verdict = metrics_of(runs / "source_target")["adaptation"]["verdict"]
     headings = re.findall("<h2>(.*?)</h2>", (tmp_path / "report.html").read_text())
-    assert headings == [f"Verdict: {verdict}", "How well it does", "How the domains differ", "Did it adapt?"]
+    assert headings == [
+        f"Verdict: {verdict}",
+        "How well it does",
+        "How the domains differ",
+        "Browse the target",
+        "Did it adapt?",
+    ]
 
 
 def test_the_runs_findings_are_shown_as_text(browser, run_with_findings, tmp_path, monkeypatch):

@@ -166,6 +166,8 @@ def take_initial_weights(method: Method, config: Config) -> dict[str, Any]:
     if method.spec.architecture is not None and any(isinstance(_parts(method.model)[name], Backbone) for name in left):
         raise InputError(f"init: the backbone of {config.init} does not fit this run: {reasons}.")
     _log.info("Took from %s: %s.%s", config.init, ", ".join(taken), f" Starting anew: {reasons}." if left else "")
+    if spec.parts is not None and description.method != config.method:
+        _log.warning("Only adapt can go on from part concepts. To keep the head, train init with --adapt.parts never.")
     if spec.network.instance_norm != config.network.instance_norm:
         _log.warning("network.instance_norm differs from %s's, so its backbone will see other inputs.", config.init)
     return {"run": config.init, "taken": taken, "not_taken": left}

@@ -28,6 +28,7 @@ from trainer.models.spec import ModelSpec
 FEWEST_OF_A_CLASS = 10
 """Target images. With fewer, parts are over ten points worse than a probe on new images."""
 _FOLDS = 5
+_FEWEST_JUDGED, _MOST_DOUBT = 50, 0.05
 _MOST_COST = 0.02
 """Of agreement with held-out labels. Pseudo-labels share the probe's mistakes, so this is about a point of accuracy."""
 
@@ -153,7 +154,7 @@ class PartSearch:
             concepts, answers = parts.answers(self.lesson.regions)
             cost, error = self._cost(answers, held_out)
             fits = size == pool or self._agreement(answers, ~held_out) >= 1 - _MOST_COST / 2
-            if is_cheap := fits and cost - 2 * error <= _MOST_COST:
+            if is_cheap := fits and cost <= _MOST_COST + min(2 * error, _MOST_DOUBT):
                 break
         facts: dict[str, Any] = {"used": is_cheap or is_asked, "cost": cost, "standard_error": error}
         if not facts["used"]:
@@ -192,7 +193,8 @@ class PartSearch:
         return atoms[~is_out], [name for name in names if name not in gone], gone
 
     def _judged(self, rows: Tensor) -> Tensor:
-        return rows & self.sample.is_target if self.sample.target else rows
+        own = rows & self.sample.is_target
+        return own if own.sum() >= _FEWEST_JUDGED else rows
 
     def _agreement(self, answers: Tensor, rows: Tensor) -> float:
         return float((answers == self.lesson.labels)[self._judged(rows)].float().mean())

@@ -338,6 +338,8 @@ class Adapt(Method):
 
         Returns the sample's concepts, and the probe's accuracy for each on labelled images that it has not seen.
         """
+        whitening = self.model.backbone.whitening
+        assert whitening is not None
         rows, is_target = self.model.backbone(sample.stored), sample.is_target
         known = [sample.labelled.concepts, *([given.phrases(sample.target)] if sample.target else [])]
         concepts = torch.from_numpy(np.concatenate(known)).to(rows)
@@ -346,12 +348,16 @@ class Adapt(Method):
         held_out = sample.is_held_out & ~is_target
         weight, bias = fit_concept_probe(rows, torch.where(held_out[:, None], -1, concepts))
         accuracies = concept_accuracies(F.linear(rows[held_out], weight, bias).sigmoid(), concepts[held_out])
-        weight, bias = from_first_rank([own.cpu() for own in fit_concept_probe(rows, concepts)])
+        weight, bias = fit_concept_probe(rows, concepts)
+        weight = weight @ whitening.matrix.T  # so that a step need not whiten
+        weight, bias = from_first_rank([weight.cpu(), (bias - weight @ whitening.centre).cpu()])
         self._keep(True, concept_weight=weight, concept_bias=bias)
-        return torch.where(is_target[:, None], self._taught_concepts(rows), concepts), accuracies
+        return torch.where(is_target[:, None], self._taught_concepts(sample.stored), concepts), accuracies
 
-    def _taught_concepts(self, features: Tensor) -> Tensor:
-        return F.linear(features, self.concept_weight, self.concept_bias).float().sigmoid()
+    def _taught_concepts(self, stored: Tensor) -> Tensor:
+        with torch.autocast(stored.device.type, enabled=False):  # the weights are large, and cancel each other
+            unit = F.normalize(stored[:, : self.model.backbone.width], dim=1)
+            return F.linear(unit, self.concept_weight, self.concept_bias).sigmoid()
 
     def _lesson(self, given: Given, sample: Sample, concepts: Tensor) -> Lesson:
         ids = given.images["target"].content_ids if sample.target else np.zeros(0)
@@ -481,7 +487,7 @@ class Adapt(Method):
             if hasattr(self, "first_concepts"):
                 given = self.first_concepts[batch.index]
             elif self.spec.concepts:
-                given = self._taught_concepts(self.model.backbone(batch.views["train"]))
+                given = self._taught_concepts(batch.views["train"])
         else:
             labels, weights = labels_of(batch), torch.ones_like(batch.random[:, 0])
             given = batch.random[:, :0] if batch.concepts is None else batch.concepts
