@@ -13,13 +13,13 @@ from trainer.models.parts import HEAD_GAIN, Detectors, SparseHead
 
 _SLOPE = 2.0
 """Logits for one standard deviation of a concept's strength over the images."""
-_ANCHOR = 0.3
+_ANCHOR = 0.2
 """Weight of the squared distance from where a direction began. It keeps a part the thing that it was."""
 _ALIGNMENT = 0.3
 """Weight of the squared gap between a part's logits in the two domains, at the same classes."""
 _USUAL = 0.25
 """About how often a part is present."""
-_RATE = 3e-3
+_RATE, _NOISE = 3e-3, 0.5
 
 
 class Lesson(NamedTuple):
@@ -66,7 +66,7 @@ class Parts(NamedTuple):
             return (each * lesson.weights).mean(), logits
 
         # The class sends no gradient to a labelled concept, which therefore reports the image alone.
-        loss, logits = class_loss((torch.cat([labelled.detach(), parts], 1) + noise).sigmoid())
+        loss, logits = class_loss((torch.cat([labelled.detach(), parts], 1) + _NOISE * noise).sigmoid())
         terms = {"class": loss, "anchor": _ANCHOR * (directions - self.anchors).square().sum(1).mean()}
         if parts.shape[1]:
             terms["alignment"] = _ALIGNMENT * _domain_gaps(parts, lesson, logits.shape[1], summed).square().mean()
