@@ -3,7 +3,8 @@
 python -m benchmarks.explanations.shortcuts --data-root DATA [--only NAME ...]
 
 waterbirds  Waterbirds-2 without a table: the source's birds stand on their usual background, and the target's never.
-mark        Photo to sketch. Every dog of the source has a mark in its corner, and so has a third of the target.
+photos      Photo to sketch. Every dog of the source has a mark in its corner, and so has a third of the target.
+cells       The same with the eosinophils of BCCD, to Barcelona.
 words       Waterbirds-2 with eight phrases. "has a water background" is scored against the real background.
 """
 
@@ -50,15 +51,15 @@ def waterbirds(root: Path, count: int) -> list[list[Row]]:
     ]
 
 
-def marked_pacs(root: Path, out: Path) -> list[list[Row]]:
+def marked(source: Path, target: Path, label: str, out: Path) -> list[list[Row]]:
     random, domains = np.random.default_rng(0), []
-    for domain in ("photo", "sketch"):
-        rows = []
-        for file in sorted((root / "pacs" / domain).glob("*/*")):
-            if has_mark := (file.parent.name == "dog" if domain == "photo" else random.random() < 1 / 3):
+    for domain in (source, target):
+        rows: list[Row] = []
+        for file in sorted(domain.glob("*/*")):
+            if has_mark := (file.parent.name == label if domain == source else random.random() < 1 / 3):
                 image = Image.open(file).convert("RGB")
                 ImageDraw.Draw(image).ellipse((4, 4, 52, 52), "red", "yellow", 6)
-                (copy := out / domain / f"{len(rows)}.png").parent.mkdir(parents=True, exist_ok=True)
+                (copy := out / domain.name / f"{len(rows)}.png").parent.mkdir(parents=True, exist_ok=True)
                 image.save(copy)
             rows.append((copy if has_mark else file, file.parent.name, bool(has_mark)))
         domains.append(rows)
@@ -119,15 +120,19 @@ def worded(domains: list[list[Row]], folder: Path) -> dict[str, Any]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--data-root", type=Path, default=Path("data"))
-    parser.add_argument("--only", nargs="+", choices=["waterbirds", "mark", "words"], help="nothing is written")
+    parser.add_argument(
+        "--only", nargs="+", choices=["waterbirds", "photos", "cells", "words"], help="nothing is written"
+    )
     parser.add_argument("--runs", type=Path, default=Path("runs/shortcuts"))
     parser.add_argument("--out", type=Path, default=RESULTS / "shortcuts.csv")
     arguments = parser.parse_args()
     root, runs, rows = arguments.data_root.absolute(), arguments.runs.absolute(), []
+    pacs, cells = root / "pacs", root / "far/blood_cells"
     cases = {
         "waterbirds": lambda: mended(waterbirds(root, 500), runs / "waterbirds", {}),
-        "mark": lambda: mended(marked_pacs(root, runs / "marked"), runs / "mark", NO_NAMES),
-        "words": lambda: worded(waterbirds(root, 100), runs / "words"),
+        "photos": lambda: mended(marked(pacs / "photo", pacs / "sketch", "dog", runs), runs / "photos", NO_NAMES),
+        "cells": lambda: mended(marked(cells / "bccd", cells / "barcelona", "eosinophil", runs), runs / "cells", {}),
+        "words": lambda: worded(waterbirds(root, 300), runs / "words"),
     }
     for name in arguments.only or cases:
         rows.append({"case": name} | cases[name]())

@@ -13,17 +13,16 @@ from hypothesis import strategies as st
 from PIL import Image, ImageDraw
 from safetensors import safe_open
 from sklearn.linear_model import LogisticRegression
-from sklearn.metrics import roc_auc_score
+from sklearn.metrics import cohen_kappa_score, roc_auc_score
 
 import trainer
 from tests.support import REPOSITORY, assert_same_state, checkpoints_of, environment, launcher, metrics_of
 from tests.warm import run_ranks
 from trainer.adaptation.concept_probe import fit_concept_probe
 from trainer.adaptation.dictionary import PER_CLASS, choose_parts
-from trainer.adaptation.shortcuts import class_and_domain, erase, lost_ties, ranks
+from trainer.adaptation.shortcuts import class_and_domain, contradicts, directions_of, lost_ties, ranks
 from trainer.commands.cli import main
 from trainer.features.store import FeatureStore
-from trainer.models.erasure import Erasure
 from trainer.models.parts import PartModel
 from trainer.models.regions import COUNT, Regions, find_regions
 from trainer.prediction.answers import as_odds, negated
@@ -71,7 +70,8 @@ def words(squares, dinov2):
 
 @pytest.fixture(scope="module")
 def run_dir(words, tmp_path_factory):
-    assert main(["train", *words(folder := tmp_path_factory.mktemp("parts") / "run")]) == 0
+    folder = tmp_path_factory.mktemp("parts") / "run"
+    assert main(["train", *words(folder)]) == 0
     return folder
 
 
@@ -124,15 +124,22 @@ def test_the_concept_probe_is_scikit_learns():
     np.testing.assert_allclose((torch.tensor(rows) @ weight[0] + bias).sigmoid(), theirs, atol=0.01)
 
 
-def test_erasing_takes_out_a_shortcut_and_keeps_the_class():
+def test_a_shortcuts_direction_is_neither_the_classes_nor_the_domains():
     random, is_target = torch.Generator().manual_seed(0), torch.arange(400) >= 200
     labels = torch.arange(400) % 2
     mark = (labels.bool() & ~is_target).float()
     features = torch.stack([labels.float(), mark, is_target.float()], 1) + 0.02 * torch.randn(400, 3, generator=random)
-    erase(erasure := Erasure(3), features, mark[:, None], class_and_domain(labels, is_target, 2))
-    erased = erasure(features)
-    assert erased[:, 1].std() < 0.05
-    torch.testing.assert_close(erased[:, [0, 2]], features[:, [0, 2]], atol=0.03, rtol=0)
+    (direction,) = directions_of(features, mark[:, None], class_and_domain(labels, is_target, 2))
+    torch.testing.assert_close(direction.abs(), torch.tensor([0.0, 1, 0]), atol=0.02, rtol=0)
+
+
+def test_only_answers_that_agree_less_than_chance_contradict():
+    random = torch.Generator().manual_seed(0)
+    subject = (torch.rand(300, generator=random) < 0.2).long()
+    for flipped in (0.1, 0.45, 0.6, 0.9):
+        answers = subject ^ (torch.rand(300, generator=random) < flipped)
+        assert contradicts(answers, subject, 2) == (cohen_kappa_score(answers, subject) < -0.1)
+    assert contradicts(1 - subject, subject, 2)
 
 
 def test_a_tie_is_lost_if_it_is_gone_and_by_rank_not_if_it_is_fainter():

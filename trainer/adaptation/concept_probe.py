@@ -29,6 +29,14 @@ def fit_concept_probe(rows: Tensor, concepts: Tensor) -> tuple[Tensor, Tensor]:
     return slopes, weight.detach()[:, -1] - slopes @ centre
 
 
+def fit_across_domains(rows: Tensor, concepts: Tensor, is_target: Tensor) -> tuple[Tensor, Tensor]:
+    """As `fit_concept_probe`, but blind to the direction from one domain's mean to the other's."""
+    if not is_target.any():
+        return fit_concept_probe(rows, concepts)
+    across = F.normalize(rows[is_target].mean(0) - rows[~is_target].mean(0), dim=0)
+    return fit_concept_probe(rows - (rows @ across)[:, None] * across, concepts)  # its weights lie in the rows' span
+
+
 def concept_accuracies(found: Tensor, concepts: Tensor) -> list[float | None]:
     """Each concept's mean over the images that have it and those that lack it. None without both."""
     is_right = (found >= 0.5) == (concepts >= 0.5)

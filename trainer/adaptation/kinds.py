@@ -76,3 +76,10 @@ def sample_size(classes: int) -> int:
 def blocks_of(target: ImageSet) -> list[np.ndarray]:
     """Equal, random parts of the target, by the images' hashes, so that the order of the files changes nothing."""
     return np.array_split(np.argsort(target.content_ids, kind="stable"), -(-len(target) // BLOCK))
+
+
+def look_up(wanted: np.ndarray, ids: np.ndarray, values: np.ndarray) -> np.ndarray:
+    """The value of the first equal id, or -1."""
+    distinct, first = np.unique(ids, return_index=True)
+    places = np.searchsorted(distinct, wanted).clip(max=len(distinct) - 1)
+    return np.where(distinct[places] == wanted, values[first[places]], -1)

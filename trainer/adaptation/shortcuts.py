@@ -1,5 +1,6 @@
 """Concepts whose tie to a class holds in the source alone, what stands in for them, and their mark on the features."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -7,14 +8,15 @@ import torch.nn.functional as F
 from scipy.stats import rankdata
 from torch import Tensor
 
-from trainer.adaptation.concept_probe import fit_concept_probe
 from trainer.adaptation.dictionary import PER_CLASS, find_atoms, standardised, strengths
+from trainer.adaptation.labelling import Block, Constants, Source
+from trainer.adaptation.space import Space
 from trainer.adaptation.statistics import class_means, mean_class_accuracy, ridge_answers
-from trainer.models.erasure import Erasure
 
 _MIDDLE = 0.6
 """Of the way out from the centre. Patches that lie anywhere have 2/3."""
-_CLEAR_TIE, _WHAT_REMAINS, _FEWEST_IMAGES = 0.3, 1 / 3, 5
+_CLEAR_TIE, _WHAT_REMAINS, _FEWEST_IMAGES = 0.2, 1 / 3, 5
+_CLEAR_GAIN, _CLEAR_CONFLICT = 0.05, 0.1
 _ALIKE = 0.5
 """The cosine between two parts, or their partial correlation, from which one stands in for the other."""
 
@@ -66,14 +68,44 @@ def subject_classes(regions: Tensor, outwards: Tensor, labels: Tensor, classes: 
     return (target @ _regression(source, F.one_hot(labels, classes).to(source))).argmax(1)
 
 
+def contradicts(answers: Tensor, subject: Tensor, classes: int) -> bool:
+    """Whether the two agree clearly less often than by chance, in Cohen's kappa."""
+    chance = float(answers.bincount(minlength=classes).float() @ subject.bincount(minlength=classes).float())
+    chance /= len(answers) ** 2
+    return _agreement(answers, subject) - chance < -_CLEAR_CONFLICT * (1 - chance)
+
+
+def directions_of(features: Tensor, concepts: Tensor, controls: Tensor) -> Tensor:
+    """[up to R, D], orthonormal: where these concepts [N, R] move the features, beyond the controls."""
+    effects = _regression(_beyond((concepts >= 0.5).to(features), controls), _beyond(features, controls))
+    _, sizes, directions = torch.linalg.svd(effects, full_matrices=False)
+    return directions[sizes > 1e-3 * sizes[0]]
+
+
 @torch.no_grad()
-def erase(erasure: Erasure, features: Tensor, removed: Tensor, controls: Tensor | None) -> None:
-    """Adds these concepts [N, R] to `erasure`. What the `controls` explain stays, and without any so does all else."""
-    weight, bias = fit_concept_probe(features, removed)
-    values, effects = torch.addmm(bias, features, weight.T).sigmoid(), torch.zeros_like(weight)
-    if controls is not None:
-        effects = _regression(_beyond(values, controls), _beyond(erasure(features), controls))
-    erasure.add(weight, bias, effects, values.mean(0))
+def misleading_directions(
+    features: Tensor, widths: Sequence[int], concepts: Tensor, labels: Tensor, answers: Tensor, subject: Tensor
+) -> Tensor:
+    """The concepts' `directions_of`, if the target's labels come clearly nearer to the `subject` without. Else none.
+
+    They must come nearer than with them, and than the model's own `answers` are. The rows with `labels` come first.
+    """
+    classes = int(max(labels.max(), answers.max())) + 1
+    is_target = torch.arange(len(features), device=labels.device) >= len(labels)
+    directions = directions_of(features, concepts, class_and_domain(torch.cat([labels, subject]), is_target, classes))
+
+    def agreement(rows: Tensor) -> float:
+        source, target = F.normalize(rows, dim=1).tensor_split([len(labels)])
+        (space := Space(source, labels, widths)).meet(source, target)
+        block = Block(Source(space.of_source(source), labels, classes, Constants()), space.of_target(target))
+        return _agreement(block.label().probabilities.argmax(1), subject)
+
+    least = agreement(features - features @ directions.T @ directions) - _CLEAR_GAIN
+    return directions if _agreement(answers, subject) <= least and agreement(features) <= least else directions[:0]
+
+
+def _agreement(one: Tensor, other: Tensor) -> float:
+    return float((one == other).float().mean())
 
 
 def class_and_domain(labels: Tensor, is_target: Tensor, classes: int) -> Tensor:

@@ -20,12 +20,14 @@ class Space:
     A part counts by how well it alone tells the source's classes, in rows that it was not fitted to.
     """
 
-    def __init__(self, source: Tensor, labels: Tensor, widths: Sequence[int]) -> None:
+    def __init__(self, source: Tensor, labels: Tensor, widths: Sequence[int], last_block_only: bool = False) -> None:
         classes, parts = int(labels.max()) + 1, source.split(list(widths), 1)
         misses = torch.stack([ridge_answers(part, labels, classes) - F.one_hot(labels) for part in parts])
         self.errors = (misses.square().sum(2) * balancing(labels)).mean(1).clamp(min=1e-6)
         self._chance = 1 - 1 / classes
         self.weights = (self.errors.min() / self.errors).square()
+        if last_block_only:
+            self.weights = F.pad(self.weights.new_ones(1), (0, len(widths) - 1), value=1e-3)
         spreads = torch.stack([part.var(0, correction=0).sum().sqrt().clamp(min=1e-6) for part in parts])
         self.scales = (self.weights / self.weights.norm() / spreads).repeat_interleave(labels.new_tensor(widths))
         """Of each dimension. They give the source a total variance of 1."""

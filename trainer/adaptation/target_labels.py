@@ -15,7 +15,7 @@ from torch import Tensor
 from data_shards import ImageSet
 from data_shards.progress import progress
 from trainer.adaptation.discretion import blurred_means, main_directions
-from trainer.adaptation.kinds import blocks_of
+from trainer.adaptation.kinds import blocks_of, look_up
 from trainer.adaptation.labelled import Features, Labelled
 from trainer.adaptation.labelling import Block, Constants, Hints, Shots, Source, Teacher
 from trainer.adaptation.space import Space
@@ -93,7 +93,8 @@ def label_target(
                 weights[mine[0]], kinds[mine[0]] = found.probabilities.max(1)
                 first = first or found._replace(probabilities=found.probabilities[:0])
     kinds, weights = sum_over_ranks(kinds), sum_over_ranks(weights)
-    known = torch.from_numpy(_look_up(target.content_ids, labelled.ids, labelled.kinds.of_images)).to(kinds)
+    # A target image that is also a labelled one needs no guess.
+    known = torch.from_numpy(look_up(target.content_ids, labelled.ids, labelled.kinds.of_images)).to(kinds)
     kinds, weights = torch.where(known >= 0, known, kinds), torch.where(known >= 0, 1, weights)
     weights = (weights / weights.median()).clamp_(max=1) * float(np.clip(len(target) / SMALL_TARGET, 0.25, 1))
 
@@ -115,10 +116,3 @@ def _whitening(rows: Tensor, labels: Tensor, space: Space, labelled: Labelled) -
     matrix /= ((rows @ matrix).var(0).sum() / space.width).sqrt().clamp(min=1e-6)
     centre = blurred_means(rows, torch.zeros_like(labels), 1, labelled.ids)[0]
     return centre.cpu(), matrix.cpu()
-
-
-def _look_up(wanted: np.ndarray, ids: np.ndarray, values: np.ndarray) -> np.ndarray:
-    """The value of the first equal id, or -1. A target image that is also a labelled one needs no guess."""
-    distinct, first = np.unique(ids, return_index=True)
-    places = np.searchsorted(distinct, wanted).clip(max=len(distinct) - 1)
-    return np.where(distinct[places] == wanted, values[first[places]], -1)

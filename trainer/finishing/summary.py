@@ -70,6 +70,10 @@ def _judgements(metrics: dict[str, Any]) -> list[tuple[str, str]]:
         rows.append(("class names", names["said"].removeprefix("The class names ").removeprefix("are ")))
     if adaptation.get("tuned", {}).get("used"):
         rows.append(("teacher", adaptation["tuned"]["said"]))
+    if adaptation.get("surroundings_mislead"):
+        rows.append(
+            ("warning", "In the target, the middle of the images and their surroundings tell different classes.")
+        )
     if "source_accuracy" in adaptation:
         rows.append(
             ("source accuracy", f"{adaptation['source_accuracy']:.1%} per class, by a probe on held-out images")

@@ -1,67 +1,31 @@
-"""Gives `adapt` a part model where that costs little, or makes one anew without some concepts."""
+"""Gives `adapt` a part model where that costs little."""
 
 import dataclasses
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from data_shards import ImageSet
 from trainer.adaptation import shortcuts
 from trainer.adaptation.concept_probe import concept_accuracies
-from trainer.adaptation.dictionary import find_atoms, pool_size, region_space
-from trainer.adaptation.kinds import fair_sample, sample_size, some_of_each
-from trainer.adaptation.labelled import Features
+from trainer.adaptation.dictionary import find_atoms, pool_size
 from trainer.adaptation.parts import Lesson, Parts, first_parts, tune
 from trainer.adaptation.statistics import balancing, fit_probe
+from trainer.methods._sample import Sample
 from trainer.models.backbone import Backbone
 from trainer.models.classifier import Classifier
 from trainer.models.erasure import Erasure
-from trainer.models.parts import Detectors, PartModel
-from trainer.models.regions import Regions
+from trainer.models.parts import PartModel
 from trainer.models.spec import ModelSpec
 
 FEWEST_OF_A_CLASS = 10
 """Target images. With fewer, parts are over ten points worse than a probe on new images."""
-_FOLDS = 5
 _FEWEST_JUDGED, _MOST_DOUBT = 50, 0.05
 _MOST_COST = 0.02
 """Of agreement with held-out labels. Pseudo-labels share the probe's mistakes, so this is about a point of accuracy."""
-
-
-class Sample(NamedTuple):
-    """Images of both domains with their stored features: the labelled ones, and then the target's."""
-
-    labelled: ImageSet
-    target: ImageSet | None
-    stored: Tensor
-
-    @classmethod
-    def of(cls, images: Mapping[str, ImageSet], features: Features) -> "Sample":
-        def some(own: ImageSet) -> ImageSet:
-            return own.subset(some_of_each(own.labels, own.content_ids, sample_size(len(own.class_names)), 8))
-
-        labelled = ImageSet.joined([some(images[name]) for name in ("source", "labelled") if name in images])
-        target = images.get("target")
-        target = target and fair_sample(target, sample_size(len(labelled.class_names)))
-        return cls(labelled, target, torch.cat([features(own) for own in (labelled, target) if own]))
-
-    @property
-    def labels(self) -> Tensor:
-        return torch.tensor(self.labelled.labels, device=self.stored.device).long()
-
-    @property
-    def is_target(self) -> Tensor:
-        return torch.arange(len(self.stored), device=self.stored.device) >= len(self.labelled)
-
-    @property
-    def is_held_out(self) -> Tensor:
-        ids = np.concatenate([own.content_ids for own in (self.labelled, self.target) if own])
-        return torch.from_numpy(ids % np.uint64(_FOLDS) == 0).to(self.stored.device)
 
 
 def why_no_parts(backbone: Backbone, settings: Any, target_images: int, classes: int) -> str | None:
@@ -80,37 +44,6 @@ def why_no_parts(backbone: Backbone, settings: Any, target_images: int, classes:
     return None
 
 
-@torch.no_grad()
-def erase_concepts(erasure: Erasure, model: Classifier, names: Sequence[str], sample: Sample, classes: int) -> None:
-    """Adds these concepts of the earlier `model` to `erasure`.
-
-    They leave the features, and so the pseudo-labels, only if the model's answers follow them against the subject.
-    """
-    width, labels, is_target = erasure.weight.shape[1], sample.labels, sample.is_target
-    columns, found = [model.concept_names.index(name) for name in names], [*map(model, sample.stored.split(512))]
-    removed = torch.cat([own.concepts[:, columns] for own in found])
-    answers = torch.cat([own.logits.argmax(1) for own in found])[is_target]
-    regions, controls = Regions.unpacked(sample.stored[:, width:]), None
-    space = model.detectors if isinstance(model, PartModel) else _detectors_for(regions.features, is_target)
-    whitened = space.whitened(regions.features)
-    if (
-        sample.target
-        and (subject := shortcuts.subject_classes(whitened, regions.outwards, labels, classes)) is not None
-    ):
-        is_outside = torch.ones(len(columns), dtype=torch.bool)
-        if isinstance(model, PartModel):
-            is_outside = shortcuts.lie_outside(whitened, regions.outwards, space.directions[columns])
-        by_subject, by_model = (
-            shortcuts.lost_ties(removed[~is_target], labels, removed[is_target], own, classes)
-            for own in (subject, answers)
-        )
-        if any(
-            outside and one and not other for outside, one, other in zip(is_outside, by_subject, by_model, strict=True)
-        ):
-            controls = shortcuts.class_and_domain(torch.cat([labels, subject]), is_target, classes)
-    shortcuts.erase(erasure, sample.stored[:, :width], removed, controls)
-
-
 class Found(NamedTuple):
     spec: ModelSpec
     parts: Parts | None
@@ -124,25 +57,21 @@ class PartSearch:
 
     def __init__(self, spec: ModelSpec, settings: Any, sample: Sample, lesson: Lesson, erasure: Erasure) -> None:
         self.spec, self.settings, self.sample, self.erasure = spec, settings, sample, erasure
-        self.pooled, self.lesson = sample.stored[:, : erasure.weight.shape[1]], lesson
+        self.pooled, self.lesson = sample.pooled, lesson
 
     @torch.no_grad()
-    def run(self, earlier: Classifier | None, seed: int) -> Found:
+    def run(self, earlier: Classifier | None, seed: int, at_any_cost: bool) -> Found:
         """A trial without a fifth of the images shows what parts cost. Training then goes on with all of them."""
         spec, settings, random = self.spec, self.settings, torch.Generator().manual_seed(seed)
         is_kept = isinstance(earlier, PartModel)
-        space = (
-            earlier.detectors
-            if isinstance(earlier, PartModel)
-            else _detectors_for(self.lesson.regions, self.sample.is_target)
-        )
+        space = earlier.detectors if isinstance(earlier, PartModel) else self.sample.region_space()
         self.lesson = self.lesson._replace(regions=space.whitened(self.lesson.regions))
         held_out = self.sample.is_held_out
         held_out = held_out if (~held_out).any() else ~held_out
         taught = self.lesson[~held_out]
         atoms, names, stand_ins = self._candidates(taught, earlier, random)
         pool = pool_size(spec.classes) if settings.discovered is None else settings.discovered
-        is_asked = settings.parts == "always" or bool(settings.without) or is_kept
+        is_asked = at_any_cost or settings.parts == "always" or bool(settings.without) or is_kept
         # Labelled concepts are tried alone first, since they are the ones that the user can correct.
         for size in [0, pool] if spec.concepts and pool and settings.discovered is None else [pool]:
             parts, chosen = first_parts(taught, atoms, spec.classes, size, random)
@@ -210,10 +139,3 @@ class PartSearch:
         is_right = torch.stack([torch.addmm(bias, rows, weight).argmax(1), answers]) == labels
         gaps = is_right[0, judged].float() - is_right[1, judged].float()
         return float(gaps.mean()), float(gaps.std()) / len(gaps) ** 0.5
-
-
-def _detectors_for(regions: Tensor, is_target: Tensor) -> Detectors:
-    """As yet without concepts."""
-    detectors = Detectors(regions.shape[2], 0)
-    detectors.centre, detectors.whitener = region_space(regions[~is_target], regions[is_target])
-    return detectors

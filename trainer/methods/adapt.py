@@ -17,21 +17,23 @@ from torch import Tensor
 
 from data_shards import Batch, ImageSet
 from trainer.adaptation.class_names import Names, read_class_names
-from trainer.adaptation.concept_probe import concept_accuracies, fit_concept_probe
+from trainer.adaptation.concept_probe import concept_accuracies, fit_across_domains
 from trainer.adaptation.groups import find_groups, free_concepts
 from trainer.adaptation.kinds import fair_sample, sample_size
 from trainer.adaptation.labelled import Features, Labelled, read_labelled
 from trainer.adaptation.labelling import Constants, Hints, Teacher
 from trainer.adaptation.parts import Lesson, Parts
+from trainer.adaptation.shortcuts import contradicts
 from trainer.adaptation.source_memory import SourceMemory
 from trainer.adaptation.space import Space
-from trainer.adaptation.statistics import mean_class_accuracy
-from trainer.adaptation.target_labels import SMALL_TARGET, TargetLabels, label_target
+from trainer.adaptation.target_labels import SMALL_TARGET, label_target
 from trainer.collectives import from_first_rank, rank, sum_over_ranks
 from trainer.config import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, Section, Share
 from trainer.errors import InputError, nearest
 from trainer.methods._embeddings import swap_losses, weighted_class_loss
-from trainer.methods._parts import PartSearch, Sample, erase_concepts, why_no_parts
+from trainer.methods._parts import PartSearch, why_no_parts
+from trainer.methods._removal import check_removal, remove
+from trainer.methods._sample import Sample
 from trainer.methods._teacher import SmallTeacher, why_not_tune
 from trainer.methods.base import Batches, Given, Losses, Method, Need, Step, StreamName
 from trainer.models.backbones import build_backbone
@@ -190,10 +192,11 @@ class Adapt(Method):
         memory = earlier if earlier and is_copy else from_first_rank(labelled.memory())
         facts, of_head = dict[str, Any](), dict[str, Any]()
         if not hasattr(self, "kinds"):
-            found, facts = self._label(given, labelled, memory, features, bool(erasure.effects.any()))
-            of_head = self._start_head(given, found, memory, before, erasure)
+            facts = self._label(given, labelled, memory, features, bool(len(erasure.directions)))
+            is_suspect = facts.get("surroundings_mislead", False)  # only parts let the user see and remove them
+            of_head = self._start_head(given, memory, before, erasure, is_suspect)
         elif self.spec.concepts and {"source", "target"} <= images.keys() and not hasattr(self, "concept_weight"):
-            self._teach_concepts(given, Sample.of(images, given.features()))  # an earlier release began the run
+            self._teach_concepts(given, self._sample(given))  # an earlier release began the run
         if not hasattr(self, "meanings"):
             self._keep(True, meanings=memory.meanings if self.names.meanings is None else self.names.meanings)
         self.source_memory = memory._replace(groups=self.groups.round().cpu(), meanings=self.meanings.cpu())
@@ -235,32 +238,43 @@ class Adapt(Method):
         elif not without:
             return None, erasure
         if without:
-            _check_removal(without, before, given, self.model.backbone.finder is not None, self.settings.parts)
+            check_removal(without, before, given.images, self.model.backbone, self.settings.parts)
         assert before is not None
         before, erasure = before.to(device), erasure.to(device)
         if without:
-            sample = Sample.of(given.images, given.features())
-            if rank() == 0:
-                erase_concepts(erasure, before, without, sample, self.spec.classes)
-            erasure.load_state_dict(from_first_rank({key: own.cpu() for key, own in erasure.state_dict().items()}))
+            remove(without, before, self._sample(given), erasure)
         return before, erasure
+
+    def _sample(self, given: Given) -> Sample:
+        return Sample.of(given.images, given.features(), self.model.backbone)
 
     def _label(
         self, given: Given, labelled: Labelled, memory: SourceMemory, features: Features, is_erased: bool
-    ) -> tuple[TargetLabels, dict[str, Any]]:
-        """Fills the buffers that a checkpoint holds. Also returns what it found, for metrics.json."""
+    ) -> dict[str, Any]:
+        """Fills the buffers that a checkpoint holds. Returns what it found, for metrics.json."""
         images = given.images
         target, space = images.get("target"), Space(labelled.source, labelled.source_kinds, labelled.widths)
         teachers = {"names": self.names.teacher} if self.names.teacher else {}
         facts: dict[str, Any] = {"class_names": self.names.facts}
-        if reason := from_first_rank(why_not_tune(images, self.settings.tune, space.is_far)):
+        reason = (
+            "it would learn what was removed" if is_erased else why_not_tune(images, self.settings.tune, space.is_far)
+        )
+        if reason := from_first_rank(reason):
             facts["tuned"] = {"used": False, "said": f"No network was tuned: {reason}."}
         else:
             teachers["tuned"], facts["tuned"] = self._tuned_teacher(given)
-        if is_erased and target and teachers:
-            answers = label_target(labelled, space, target, features, (), self._shares).kinds
-            teachers = _those_that_agree(teachers, target, memory.classes[answers], self.spec.classes)
         found = label_target(labelled, space, target, features, list(teachers.values()), self._shares)
+        is_checked = (
+            from_first_rank(space.is_far) and self.model.backbone.finder and {"source", "target"} <= images.keys()
+        )
+        if is_checked and not labelled.shots and self._follows_the_surround(given, memory.classes[found.kinds]):
+            # Inner blocks and the tuned teacher did well on the source by its backgrounds, and not by being far.
+            space, teachers = Space(labelled.source, labelled.source_kinds, labelled.widths, True), {}
+            facts["tuned"] = {"used": False, "said": "Its answers followed the images' surroundings."}
+            found, facts["surroundings_mislead"] = (
+                label_target(labelled, space, target, features, (), self._shares),
+                True,
+            )
         classes, whitening = memory.classes, self.model.backbone.whitening
         assert whitening is not None
         if not self.keeps_head:
@@ -269,7 +283,7 @@ class Adapt(Method):
         self._keep(True, kinds=found.kinds, weights=found.weights, distance=torch.tensor(found.distance))
         self._keep(True, kind_classes=classes, kind_concepts=memory.concepts)
         if target is None:
-            return found, {}
+            return {}
         weight, bias = whitening.after(*found.probe)
         self._keep(True, probe_weight=weight, probe_bias=bias)
         for name, teacher in teachers.items():
@@ -279,14 +293,20 @@ class Adapt(Method):
             kinds = labelled.source_kinds
             facts["source_accuracy"] = space.held_out_accuracy(labelled.source, kinds, classes.to(kinds))
         facts |= {"teachers": ["probe", *teachers], "distance": found.distance, "part_weights": space.weights.tolist()}
-        return found, facts | ({"trust_in_source": found.trust} if labelled.shots else {})
+        return facts | ({"trust_in_source": found.trust} if labelled.shots else {})
+
+    def _follows_the_surround(self, given: Given, labels: Tensor) -> bool:
+        sample = self._sample(given)
+        subject = sample.subject_classes() if rank() == 0 else None
+        own = labels[sample.target_rows].to(sample.stored.device)
+        return from_first_rank(subject is not None and contradicts(own, subject, self.spec.classes))
 
     def _start_head(
-        self, given: Given, found: TargetLabels, memory: SourceMemory, before: Classifier | None, erasure: Erasure
+        self, given: Given, memory: SourceMemory, before: Classifier | None, erasure: Erasure, is_suspect: bool
     ) -> dict[str, Any]:
         """Chooses between parts and concept embeddings, and gives that head its first weights."""
         images, spec, backbone = given.images, self.spec, self.model.backbone
-        reason = why_no_parts(backbone, self.settings, len(found.kinds), spec.classes)
+        reason = why_no_parts(backbone, self.settings, len(self.kinds), spec.classes)
         if self.keeps_head:
             reason = "the model that it goes on from has none"
         facts: dict[str, Any] = {"parts": {"used": False, "reason": reason}}
@@ -300,11 +320,11 @@ class Adapt(Method):
             elif reason is None:
                 facts["parts"]["reason"] = "that takes the source's images"
         elif spec.concepts or reason is None:
-            sample = Sample.of(images, given.features())
+            sample = self._sample(given)
             concepts, accuracies = self._teach_concepts(given, sample)
             if reason is None:
-                search = PartSearch(spec, self.settings, sample, self._lesson(given, sample, concepts), erasure)
-                parts = from_first_rank(search.run(before, given.seed) if rank() == 0 else None)
+                search = PartSearch(spec, self.settings, sample, self._lesson(sample, concepts), erasure)
+                parts = from_first_rank(search.run(before, given.seed, is_suspect) if rank() == 0 else None)
                 assert parts is not None
                 facts["parts"] = parts.facts
                 if parts.parts:
@@ -313,7 +333,7 @@ class Adapt(Method):
             if spec.concepts:
                 facts["held_out_accuracy"] = dict(zip(spec.concept_names, accuracies, strict=True))
         if isinstance(self.model, ConceptEmbeddingModel):
-            groups = from_first_rank(self._groups(memory, len(found.kinds)))
+            groups = from_first_rank(self._groups(memory, len(self.kinds)))
             self.model.drop_concepts(self.model.concept_names[spec.concepts + groups.shape[1] :])
             if not self.keeps_head:
                 self.model.start_from_groups(groups, first=spec.concepts)
@@ -332,40 +352,36 @@ class Adapt(Method):
         anchors = F.normalize(parts.anchors.detach(), dim=1)
         self._keep(True, anchors=anchors, part_names=numbers, groups=torch.zeros(spec.classes, 0))
 
-    @torch.no_grad()
     def _teach_concepts(self, given: Given, sample: Sample) -> tuple[Tensor, list[float | None]]:
-        """Fits the probe that gives target images their concepts, to the source's labels and to the phrases' scores.
+        """Fits the probe that stands in for missing concept labels, to a table's labels and to the phrases' scores.
 
         Returns the sample's concepts, and the probe's accuracy for each on labelled images that it has not seen.
         """
-        whitening = self.model.backbone.whitening
-        assert whitening is not None
-        rows, is_target = self.model.backbone(sample.stored), sample.is_target
-        known = [sample.labelled.concepts, *([given.phrases(sample.target)] if sample.target else [])]
-        concepts = torch.from_numpy(np.concatenate(known)).to(rows)
+        known, is_target = sample.labelled.concepts, sample.is_target
+        scores = given.phrases(
+            ImageSet.joined([own.without_labels() for own in (sample.labelled, sample.target) if own])
+        )
+        scores[: len(known)] = np.where((known == 0) | (known == 1), known, scores[: len(known)])
+        concepts = torch.from_numpy(scores).to(sample.stored)
         if not self.spec.concepts:
             return concepts, []
-        held_out = sample.is_held_out & ~is_target
-        weight, bias = fit_concept_probe(rows, torch.where(held_out[:, None], -1, concepts))
+        rows, held_out = F.normalize(sample.pooled, dim=1), sample.is_held_out & ~is_target
+        weight, bias = fit_across_domains(rows, torch.where(held_out[:, None], -1, concepts), is_target)
         accuracies = concept_accuracies(F.linear(rows[held_out], weight, bias).sigmoid(), concepts[held_out])
-        weight, bias = fit_concept_probe(rows, concepts)
-        weight = weight @ whitening.matrix.T  # so that a step need not whiten
-        weight, bias = from_first_rank([weight.cpu(), (bias - weight @ whitening.centre).cpu()])
+        weight, bias = from_first_rank([own.cpu() for own in fit_across_domains(rows, concepts, is_target)])
         self._keep(True, concept_weight=weight, concept_bias=bias)
-        return torch.where(is_target[:, None], self._taught_concepts(sample.stored), concepts), accuracies
+        is_guessed = is_target[:, None] | ((concepts > 0) & (concepts < 1))
+        return torch.where(is_guessed, self._taught_concepts(sample.stored), concepts), accuracies
 
     def _taught_concepts(self, stored: Tensor) -> Tensor:
         with torch.autocast(stored.device.type, enabled=False):  # the weights are large, and cancel each other
             unit = F.normalize(stored[:, : self.model.backbone.width], dim=1)
             return F.linear(unit, self.concept_weight, self.concept_bias).sigmoid()
 
-    def _lesson(self, given: Given, sample: Sample, concepts: Tensor) -> Lesson:
-        ids = given.images["target"].content_ids if sample.target else np.zeros(0)
-        rows = np.argsort(ids, kind="stable")[: len(sample.target or ())]  # as `fair_sample` takes them
-        labels = torch.cat([sample.labels, self.kind_classes[self.kinds[rows]]])
-        weights = F.pad(self.weights[rows], (len(sample.labelled), 0), value=1)
-        regions = self.model.backbone.regions(sample.stored).features
-        return Lesson(regions, labels, concepts, weights, sample.is_target)
+    def _lesson(self, sample: Sample, concepts: Tensor) -> Lesson:
+        labels = torch.cat([sample.labels, self.kind_classes[self.kinds[sample.target_rows]]])
+        weights = F.pad(self.weights[sample.target_rows], (len(sample.labelled), 0), value=1)
+        return Lesson(sample.regions.features, labels, concepts, weights, sample.is_target)
 
     def _tuned_teacher(self, given: Given) -> tuple[Teacher, dict[str, Any]]:
         images = given.images
@@ -491,6 +507,8 @@ class Adapt(Method):
         else:
             labels, weights = labels_of(batch), torch.ones_like(batch.random[:, 0])
             given = batch.random[:, :0] if batch.concepts is None else batch.concepts
+            if self.spec.word_concepts and hasattr(self, "concept_weight"):  # the stream's guesses lean on the class
+                given = torch.where((given > 0) & (given < 1), self._taught_concepts(batch.views["train"]), given)
         return labels, torch.cat([given, self.groups[labels]], 1), weights
 
     def _probe_loss(self, model: ConceptEmbeddingModel, features: Tensor) -> Tensor:
@@ -498,25 +516,6 @@ class Adapt(Method):
         taught = torch.addmm(self.probe_bias, features, self.probe_weight).softmax(1) @ self.kinds_of_classes
         logits = model.head(model.mix(model.embeddings(features))[0])
         return F.cross_entropy(at_least_float32(logits), at_least_float32(taught))
-
-
-def _check_removal(names: list[str], model: Classifier | None, given: Given, has_regions: bool, parts: str) -> None:
-    if model is None or "source" not in given.images:
-        raise InputError("adapt.without needs the source, and as init an adapt run on it. Use `conceptshift edit`.")
-    for name in sorted(set(names) - set(model.concept_names)):
-        raise InputError(f"adapt.without: the model has no concept {name[:100]!r}.{nearest(name, model.concept_names)}")
-    if not has_regions or parts == "never":
-        raise InputError("adapt.without makes a model of parts, which takes a backbone whose patches can be found.")
-
-
-def _those_that_agree(
-    teachers: dict[str, Teacher], target: ImageSet, answers: Tensor, classes: int
-) -> dict[str, Teacher]:
-    """A teacher that is no nearer than chance to these `answers` leans on what was removed."""
-    rows = np.argsort(target.content_ids, kind="stable")[: sample_size(classes)]
-    theirs = {name: teacher(target.subset(rows)).probabilities.argmax(1).cpu() for name, teacher in teachers.items()}
-    least = 1 / classes + (1 - 1 / classes) / 4
-    return {name: own for name, own in teachers.items() if mean_class_accuracy(theirs[name], answers[rows]) >= least}
 
 
 def _given_shares(given: list[str] | None, names: tuple[str, ...]) -> Tensor | None:

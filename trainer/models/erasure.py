@@ -1,25 +1,23 @@
-"""Takes removed concepts out of pooled features. A model keeps it for later labelling, and does not answer by it."""
+"""What a model remembers of removed concepts, for later labelling. It does not answer by it."""
 
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-_BUFFERS = ("weight", "bias", "effects", "usual")
+_BUFFERS = ("weight", "bias", "directions")
 
 
 class Erasure(nn.Module):
     weight: Tensor
     bias: Tensor
-    """[removed, D] and [removed]: a probe for each concept."""
-    effects: Tensor
-    """[removed, D]: what its presence adds to the features of an image of any class."""
-    usual: Tensor
-    """[removed]: its mean, which every image is given."""
+    """[removed, D] and [removed]: a probe of the pooled features for each concept."""
+    directions: Tensor
+    """[up to removed, D], orthonormal: those of the pooled features in which the concepts misled the labelling."""
 
     def __init__(self, width: int) -> None:
         super().__init__()
-        for name, shape in zip(_BUFFERS, [(0, width), (0,)] * 2, strict=True):
+        for name, shape in zip(_BUFFERS, [(0, width), (0,), (0, width)], strict=True):
             self.register_buffer(name, torch.zeros(shape))
         self.register_load_state_dict_pre_hook(Erasure._take_sizes)
 
@@ -35,4 +33,4 @@ class Erasure(nn.Module):
         return torch.addmm(self.bias, features, self.weight.T).sigmoid()
 
     def forward(self, features: Tensor) -> Tensor:
-        return features - (self.concepts(features) - self.usual) @ self.effects if len(self.bias) else features
+        return features - features @ self.directions.T @ self.directions if len(self.directions) else features

@@ -12,7 +12,7 @@ from sklearn.metrics import roc_auc_score
 from torch import Tensor
 
 from data_shards import ImageSet
-from trainer.adaptation.kinds import some_of_each
+from trainer.adaptation.kinds import look_up, some_of_each
 from trainer.words.reader import Reader
 
 _log = logging.getLogger(__name__)
@@ -50,17 +50,16 @@ def label_with_words(images: ImageSet, phrases: Sequence[str], reader: Reader) -
 
 
 def score_with_words(images: ImageSet, source: ImageSet, phrases: Sequence[str], reader: Reader) -> np.ndarray:
-    """[N, the source's concepts]: each phrase's probability from each image alone, and -1 in the other columns.
-
-    The source helps to place the split, since a new domain may have a concept everywhere or nowhere.
-    """
+    """[N, the source's concepts]: each phrase's probability from each image alone, and -1 in the other columns."""
     scores = np.full((len(images), len(source.concept_names)), -1, np.float32)
     if phrases:
-        source = source.subset(some_of_each(source.labels, source.content_ids))
-        logits = np.concatenate([_logits(own, phrases, reader) for own in (images, source)])
+        logits, rows = (
+            _logits(images, phrases, reader),
+            look_up(images.content_ids, source.content_ids, np.arange(len(source))),
+        )
         for own, column in zip(logits.T, map(source.concept_names.index, phrases), strict=True):
-            known = np.concatenate([scores[:, column], source.concepts[:, column]])
-            scores[:, column] = probabilities(own, known)[: len(images)]
+            known = np.where(rows >= 0, source.concepts[rows, column], -1)
+            scores[:, column] = probabilities(own, known).clip(1 - _SUREST, _SUREST)
     return scores
 
 
