@@ -80,7 +80,7 @@ def adapted(domains: list[list[Row]], folder: Path, settings: dict[str, Any]) ->
     return model, np.array([domains[1][int(Path(images.name(row)).stem)][2] for row in range(len(images))])
 
 
-def baselines(model: Predictor) -> dict[str, float]:
+def baselines(model: Predictor) -> dict[str, Any]:
     config = stored_config(model.run_dir)
     assert config is not None
     splits = open_splits(config.data, needs_concept_labels=False)

@@ -34,7 +34,7 @@ class Lesson(NamedTuple):
     weights: Tensor
     is_target: Tensor
 
-    def __getitem__(self, rows: Tensor) -> "Lesson":  # type: ignore[override]
+    def part(self, rows: Tensor) -> "Lesson":
         return Lesson(*(own[rows] for own in self))
 
 
@@ -122,6 +122,6 @@ def tune(parts: Parts, lesson: Lesson, smoothing: float, random: torch.Generator
 
     def loss(rows: Tensor) -> Tensor:
         noise = torch.randn(len(rows), len(parts.anchors), generator=random).to(parts.anchors)
-        return torch.stack([*parts.losses(lesson[rows], noise, smoothing)[0].values()]).sum()
+        return torch.stack([*parts.losses(lesson.part(rows), noise, smoothing)[0].values()]).sum()
 
     descend([*parts.detectors.parameters(), *parts.head.parameters()], loss, len(lesson.labels), _RATE, random)

@@ -5,7 +5,6 @@ import functools
 from pathlib import Path
 from typing import Any
 
-import trainer
 from trainer.commands.model_arguments import (
     add_data_options,
     add_model_command,
@@ -102,9 +101,14 @@ def _locate(arguments: argparse.Namespace) -> None:
 
 
 def _edit(arguments: argparse.Namespace) -> None:
+    from trainer.commands.in_python import train_in_this_process
     from trainer.commands.terminal import print_edit
 
-    print_edit(trainer.edit(load(arguments), arguments.remove, arguments.out))
+    model = load(arguments)
+
+    from trainer.explain.editing import edit
+
+    print_edit(edit(model, arguments.remove, arguments.out, lambda settings: train_in_this_process([settings])))
 
 
 def _report(arguments: argparse.Namespace) -> None:

@@ -147,7 +147,7 @@ def _text_key(text: str) -> int:
 
 
 def _fingerprint(network: Backbone | TextEncoder, view: View | None) -> str:
-    described = [view and dataclasses.asdict(view), network.description()]
+    described: list[object] = [view and dataclasses.asdict(view), network.description()]
     described += ["regions"] * bool(isinstance(network, Backbone) and network.finder)
     digest = hashlib.sha256(json.dumps(described, sort_keys=True).encode())
     for name, tensor in network.state_dict().items():

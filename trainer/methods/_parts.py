@@ -68,7 +68,7 @@ class PartSearch:
         self.lesson = self.lesson._replace(regions=space.whitened(self.lesson.regions))
         held_out = self.sample.is_held_out
         held_out = held_out if (~held_out).any() else ~held_out
-        taught = self.lesson[~held_out]
+        taught = self.lesson.part(~held_out)
         atoms, names, stand_ins = self._candidates(taught, earlier, random)
         pool = pool_size(spec.classes) if settings.discovered is None else settings.discovered
         is_asked = at_any_cost or settings.parts == "always" or bool(settings.without) or is_kept

@@ -18,7 +18,6 @@ from torch import Tensor
 from data_shards import Batch, ImageSet
 from trainer.adaptation.class_names import Names, read_class_names
 from trainer.adaptation.concept_probe import concept_accuracies, fit_across_domains
-from trainer.adaptation.groups import find_groups, free_concepts
 from trainer.adaptation.kinds import fair_sample, sample_size
 from trainer.adaptation.labelled import Features, Labelled, read_labelled
 from trainer.adaptation.labelling import Constants, Hints, Teacher
@@ -26,31 +25,25 @@ from trainer.adaptation.parts import Lesson, Parts
 from trainer.adaptation.shortcuts import contradicts
 from trainer.adaptation.source_memory import SourceMemory
 from trainer.adaptation.space import Space
-from trainer.adaptation.target_labels import SMALL_TARGET, label_target
+from trainer.adaptation.target_labels import label_target
 from trainer.collectives import from_first_rank, rank, sum_over_ranks
 from trainer.config import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, Section, Share
 from trainer.errors import InputError, nearest
-from trainer.methods._embeddings import swap_losses, weighted_class_loss
+from trainer.methods._embeddings import MASKS, EmbeddingTraining
 from trainer.methods._parts import PartSearch, why_no_parts
 from trainer.methods._removal import check_removal, remove
 from trainer.methods._sample import Sample
 from trainer.methods._teacher import SmallTeacher, why_not_tune
-from trainer.methods.base import Batches, Given, Losses, Method, Need, Step, StreamName
+from trainer.methods.base import Batches, Given, Losses, Need, Step, StreamName
 from trainer.models.backbones import build_backbone
 from trainer.models.classifier import Classifier
 from trainer.models.concept_embedding import ConceptEmbeddingModel
 from trainer.models.erasure import Erasure
 from trainer.models.parts import PartModel
 from trainer.models.spec import ModelSpec
-from trainer.objectives.contrast import contrastive_loss
-from trainer.objectives.supervised import accuracy, at_least_float32, concept_loss, labels_of
+from trainer.objectives.supervised import accuracy, labels_of
 
 _log = logging.getLogger(__name__)
-_DROPOUT_MASKS, _FAINTEST = 1024, 0.3
-_GROUP_DOUBT = 0.1
-"""Concepts that are trained to 0 and 1 say too little of a hard image, which costs over a point on new ones."""
-_FEWEST_FOR_GROUPS = 4
-"""Target images a class. Groups carry over less well to a domain that the head has hardly seen."""
 _TEACHERS = ("names", "tuned")
 
 
@@ -110,44 +103,26 @@ class Settings(Section):
         return values
 
 
-class Adapt(Method):
+class Adapt(EmbeddingTraining):
     auto_backbones = ("facebook/dinov2-small",) * 2
     auto_image_size = 224
     static_step = uses_stored_features = soft_concepts = likes_inner_features = True
-    keeps_head = follows_probe = False
     names = Names({})
     hesitation: str | None = None
-    model: ConceptEmbeddingModel | PartModel
     settings: Settings
-    # The labelling, which checkpoints hold.
-    kinds: Tensor
+    # Checkpoints hold these too.
     weights: Tensor
     distance: Tensor
-    probe_weight: Tensor
-    probe_bias: Tensor
-    kind_classes: Tensor
-    kind_concepts: Tensor
-    groups: Tensor
     meanings: Tensor
     first_concepts: Tensor
     concept_weight: Tensor
     concept_bias: Tensor
     anchors: Tensor
     part_names: Tensor
-    # What follows from it.
-    masks: Tensor
-    kinds_of_classes: Tensor
-    recalled: Tensor
-    recalled_kinds: Tensor
 
     def __init__(self, spec: ModelSpec, settings: Settings) -> None:
         whitened = spec.network.model_copy(update={"whitening": True})
         super().__init__(dataclasses.replace(spec, network=whitened, frozen=True), settings)
-        if settings.dropout == 1:
-            raise InputError("adapt.dropout: 1 would hide every feature. Lower it.")
-        # A sample picks its mask by its own random number, so that any number of ranks hides the same features.
-        own = torch.Generator().manual_seed(torch.initial_seed())  # however many numbers the weights have taken
-        self._draws = torch.rand(_DROPOUT_MASKS, self.model.backbone.width, generator=own)
         self._shares = _given_shares(settings.shares, spec.class_names)
         self.register_load_state_dict_pre_hook(Adapt._take_labelling)
 
@@ -203,7 +178,7 @@ class Adapt(Method):
 
         has_moved = "target" not in images or float(self.distance) >= Constants.least_distance
         if isinstance(self.model, PartModel):
-            noise = torch.randn(_DROPOUT_MASKS, len(self.anchors), generator=torch.Generator().manual_seed(given.seed))
+            noise = torch.randn(MASKS, len(self.anchors), generator=torch.Generator().manual_seed(given.seed))
             self._keep(False, masks=noise)
             self.model.head.requires_grad_("source" in images)  # without the source, only the detectors adapt
         else:
@@ -211,21 +186,6 @@ class Adapt(Method):
         if not has_moved and "labelled" not in images:
             self.hesitation = "the target is so like the source that it need not"
         return {"concepts": of_head} | ({"adaptation": facts} if "target" in images else {})
-
-    def _ready_embeddings(self, given: Given, has_moved: bool) -> None:
-        assert self.source_memory is not None
-        # Where the target is the source's own domain, fitting the labelled images counts for more than reach.
-        rate = self.settings.dropout / (1 if has_moved else 2)
-        # A new domain's features are fainter. Where few images show that, the head learns it from faded ones.
-        is_small = has_moved and len(self.kinds) < SMALL_TARGET
-        strengths = torch.linspace(_FAINTEST if is_small else 1, 1, _DROPOUT_MASKS)[:, None]
-        self._keep(False, masks=(self._draws >= rate) / (1 - rate) * strengths)
-        self._keep(False, kinds_of_classes=F.one_hot(self.kind_classes, self.spec.classes).float())
-        if "source" not in given.images:
-            recalled, kinds = self.source_memory.recall(given.balanced)
-            self._keep(False, recalled=F.pad(recalled, (0, self.model.backbone.regions_width)), recalled_kinds=kinds)
-        is_alone = "target" in given.images and hasattr(self, "probe_weight") and not self.target_hints()
-        self.follows_probe = is_small and is_alone and self.settings.lambda_probe > 0
 
     def _earlier_model(self, given: Given) -> tuple[Classifier | None, Erasure]:
         """`init`'s, if this run builds on its parts or removes its concepts, and all that has been removed so far."""
@@ -264,17 +224,12 @@ class Adapt(Method):
         else:
             teachers["tuned"], facts["tuned"] = self._tuned_teacher(given)
         found = label_target(labelled, space, target, features, list(teachers.values()), self._shares)
-        is_checked = (
-            from_first_rank(space.is_far) and self.model.backbone.finder and {"source", "target"} <= images.keys()
-        )
-        if is_checked and not labelled.shots and self._follows_the_surround(given, memory.classes[found.kinds]):
+        if from_first_rank(space.is_far) and self._follows_the_surround(given, memory.classes[found.kinds]):
             # Inner blocks and the tuned teacher did well on the source by its backgrounds, and not by being far.
             space, teachers = Space(labelled.source, labelled.source_kinds, labelled.widths, True), {}
             facts["tuned"] = {"used": False, "said": "Its answers followed the images' surroundings."}
-            found, facts["surroundings_mislead"] = (
-                label_target(labelled, space, target, features, (), self._shares),
-                True,
-            )
+            facts["surroundings_mislead"] = True
+            found = label_target(labelled, space, target, features, (), self._shares)
         classes, whitening = memory.classes, self.model.backbone.whitening
         assert whitening is not None
         if not self.keeps_head:
@@ -296,6 +251,8 @@ class Adapt(Method):
         return facts | ({"trust_in_source": found.trust} if labelled.shots else {})
 
     def _follows_the_surround(self, given: Given, labels: Tensor) -> bool:
+        if not self.model.backbone.finder or given.images.keys() != {"source", "target"}:
+            return False
         sample = self._sample(given)
         subject = sample.subject_classes() if rank() == 0 else None
         own = labels[sample.target_rows].to(sample.stored.device)
@@ -333,11 +290,7 @@ class Adapt(Method):
             if spec.concepts:
                 facts["held_out_accuracy"] = dict(zip(spec.concept_names, accuracies, strict=True))
         if isinstance(self.model, ConceptEmbeddingModel):
-            groups = from_first_rank(self._groups(memory, len(self.kinds)))
-            self.model.drop_concepts(self.model.concept_names[spec.concepts + groups.shape[1] :])
-            if not self.keeps_head:
-                self.model.start_from_groups(groups, first=spec.concepts)
-            self._keep(True, groups=torch.where(groups < 0, -1, groups.clamp(_GROUP_DOUBT, 1 - _GROUP_DOUBT)))
+            self._start_embeddings(self.model, memory)
         if "source" not in images and "target" in images:
             self._keep(True, first_concepts=self._concepts_of(images["target"], given.features()))
         return facts
@@ -391,24 +344,10 @@ class Adapt(Method):
             features = given.teach(teacher, target)
         return lambda some: teacher.hints(features(some)), teacher.facts()
 
-    def _groups(self, memory: SourceMemory, target_images: int) -> Tensor:
-        most, fill = len(self.model.concept_names) - self.spec.concepts, self.settings.discovered is not None
-        if self.keeps_head:  # its concepts keep their meanings
-            return self.source_memory.groups if self.source_memory else torch.full((self.spec.classes, most), -1.0)
-        if not self.settings.grouped or 0 < target_images < _FEWEST_FOR_GROUPS * self.spec.classes:
-            return free_concepts(self.spec.classes, self.spec.concepts, most, fill)
-        means = F.normalize(F.one_hot(memory.classes, self.spec.classes).T.float(), p=1, dim=1) @ memory.means
-        return find_groups(means, memory.concepts, memory.classes, most, fill)
-
     @torch.no_grad()
     def _concepts_of(self, images: ImageSet, features: Features) -> Tensor:
         parts = (images.subset(rows.numpy()) for rows in torch.arange(len(images)).split(1024))
         return torch.cat([self.model(features(part)).concepts[:, : self.spec.concepts] for part in parts])
-
-    def _keep(self, persistent: bool, **tensors: Tensor) -> None:
-        for name, value in tensors.items():
-            own = value.to(self.model.head.weight.device, copy=True, memory_format=torch.contiguous_format)
-            self.register_buffer(name, own, persistent)
 
     def _take_labelling(self, state: dict[str, Tensor], prefix: str, *_: Any) -> None:
         """A checkpoint holds the target's labels, lacks the spare concepts, and has settled what the others mean."""
@@ -445,7 +384,7 @@ class Adapt(Method):
         targets = [self._targets(name, batch) for name, batch in batches.items()]
         labels, truth, weights = map(torch.cat, zip(*targets, strict=True))
         stored = torch.cat([batch.views["train"] for batch in batches.values()])
-        masks = (torch.cat([batch.random for batch in batches.values()]) * _DROPOUT_MASKS).long()
+        masks = (torch.cat([batch.random for batch in batches.values()]) * MASKS).long()
         scales = {"concept": settings.lambda_c, "swap": settings.lambda_swap, "leak": settings.lambda_leak}
         scales |= {"contrast": settings.lambda_contrast, "probe": settings.lambda_probe}
         if isinstance(model, PartModel):
@@ -460,39 +399,6 @@ class Adapt(Method):
         return Losses(
             terms, scales, {"source_accuracy": accuracy(logits[:sources], labels[:sources])} if sources else {}
         )
-
-    def _embedding_losses(
-        self, model: ConceptEmbeddingModel, batches: Batches, stored: Tensor, masks: Tensor, *targets: Tensor
-    ) -> tuple[dict[str, Tensor], Tensor]:
-        (labels, truth, weights), settings, features = targets, self.settings, model.backbone(stored)
-        code = model.embeddings(features * self.masks[masks[:, 0]])
-        embedding, concept_logits = model.mix(code)
-        concepts = concept_logits.sigmoid()
-        if count := self.spec.concepts:  # the class sends them no gradient, so that they report the image alone
-            concepts = torch.cat([concepts[:, :count].detach(), concepts[:, count:]], 1)
-            embedding = model.mix(code, concepts, torch.ones_like(concepts, dtype=torch.bool))[0]
-        logits = model.head(embedding)
-        terms = {"class": weighted_class_loss(logits, labels, weights, settings.smoothing)}
-        terms["concept"] = concept_loss(concept_logits, truth)
-        if settings.lambda_swap or settings.lambda_leak:
-            own = [concepts, logits, truth, labels[:, None], weights[:, None]]
-            has_table = self.spec.concepts > len(self.spec.word_concepts)
-            terms |= swap_losses(model, code, own, len(batches), has_table, settings.smoothing)
-        if settings.lambda_contrast:
-            again = model.mix(model.embeddings(features * self.masks[masks[:, 1]]))[0]
-            first, second = (rows.unflatten(0, (len(batches), -1)) for rows in (embedding, again))
-            terms["contrast"] = contrastive_loss(first, second, settings.temperature)
-        if self.follows_probe:
-            hidden = (features * self.masks[masks[:, 1]]).chunk(len(batches))
-            terms["probe"] = self._probe_loss(model, hidden[list(batches).index("target")])
-        return terms, logits
-
-    def _recalled(self, target: Batch) -> Batch:
-        """In place of the source's images, features drawn from the memory of them."""
-        rows = (target.random[:, 2] * len(self.recalled)).long()
-        kinds = self.recalled_kinds[rows]
-        labels, concepts = self.kind_classes[kinds], self.kind_concepts[kinds]
-        return Batch({"train": self.recalled[rows]}, labels, concepts, rows, target.valid, target.random.roll(2, 1))
 
     def _targets(self, stream: str, batch: Batch) -> tuple[Tensor, Tensor, Tensor]:
         """Each row's class, its concepts (-1 where unknown) and its weight."""
@@ -510,12 +416,6 @@ class Adapt(Method):
             if self.spec.word_concepts and hasattr(self, "concept_weight"):  # the stream's guesses lean on the class
                 given = torch.where((given > 0) & (given < 1), self._taught_concepts(batch.views["train"]), given)
         return labels, torch.cat([given, self.groups[labels]], 1), weights
-
-    def _probe_loss(self, model: ConceptEmbeddingModel, features: Tensor) -> Tensor:
-        """A few labels do not settle the head's answers for the rest of the domain. Dropout reaches around them."""
-        taught = torch.addmm(self.probe_bias, features, self.probe_weight).softmax(1) @ self.kinds_of_classes
-        logits = model.head(model.mix(model.embeddings(features))[0])
-        return F.cross_entropy(at_least_float32(logits), at_least_float32(taught))
 
 
 def _given_shares(given: list[str] | None, names: tuple[str, ...]) -> Tensor | None:
