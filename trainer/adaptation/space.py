@@ -24,8 +24,12 @@ class Space:
         classes, parts = int(labels.max()) + 1, source.split(list(widths), 1)
         misses = torch.stack([ridge_answers(part, labels, classes) - F.one_hot(labels) for part in parts])
         self.errors = (misses.square().sum(2) * balancing(labels)).mean(1).clamp(min=1e-6)
-        self._chance = 1 - 1 / classes
-        self.weights = (self.errors.min() / self.errors).square()
+        odds = self.errors / (1 - 1 / classes - self.errors).clamp(min=1e-3)
+        self.is_far = len(odds) > 1 and bool(odds[1:].min() < _NEARLY * odds[0])
+        """Whether the backbone's last blocks, which know what web photos show, add little to an inner one."""
+        # With hundreds of kinds every error is near chance, and only the odds show that one part is far better.
+        losses = self.errors if self.is_far else odds
+        self.weights = (losses.min() / losses).square().clamp(min=1e-3)
         if last_block_only:
             self.weights = F.pad(self.weights.new_ones(1), (0, len(widths) - 1), value=1e-3)
         spreads = torch.stack([part.var(0, correction=0).sum().sqrt().clamp(min=1e-6) for part in parts])
@@ -35,12 +39,6 @@ class Space:
         """How many dimensions count, in effect."""
         self.centre = self.target_centre = source.mean(0)
         self.stretch, self.axes, self._kept = torch.ones_like(self.centre), self.scales.diag(), widths[0]
-
-    @property
-    def is_far(self) -> bool:
-        """Whether the backbone's last blocks, which know what web photos show, add little to an inner one."""
-        odds = self.errors / (self._chance - self.errors).clamp(min=1e-3)
-        return len(odds) > 1 and bool(odds[1:].min() < _NEARLY * odds[0])
 
     def held_out_accuracy(self, source: Tensor, kinds: Tensor, classes: Tensor) -> float:
         """A probe's mean class accuracy on the source, with each row left out in turn. `classes` are the kinds'."""

@@ -54,7 +54,7 @@ def add_model_commands(commands: Any) -> None:
     prototypes.add_argument("data", nargs="+", help=DATA)
     prototypes.add_argument("--count", type=int, default=5, help="images per concept (default: 5)")
 
-    diagnose = add("diagnose", _diagnose, "show signs of whether the model adapted, without target labels, as JSON")
+    diagnose = add("diagnose", _diagnose, "estimate the terms of a bound on the target's error, as JSON")
     diagnose.add_argument("source", help=DATA)
     diagnose.add_argument("target", help=DATA)
     diagnose.add_argument("--concepts", type=Path, help="a table of the source's concepts")

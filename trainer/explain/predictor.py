@@ -27,7 +27,7 @@ class Predictor(StoredModel):
     # These import scikit-learn, matplotlib or an exporter, which prediction should not wait for.
 
     def diagnose(self, source: Images, target: Images) -> "Diagnosis":
-        """Signs of whether the model has adapted, without target labels."""
+        """The terms of a bound on the target's error, estimated without target labels."""
         from trainer.explain.diagnosis import diagnose
 
         return diagnose(self, self.image_set(source), self.image_set(target))

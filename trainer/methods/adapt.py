@@ -184,7 +184,7 @@ class Adapt(EmbeddingTraining):
         else:
             self._ready_embeddings(given, has_moved)
         if not has_moved and "labelled" not in images:
-            self.hesitation = "the target is so like the source that it need not"
+            self.hesitation = "its classes seem to lie where the source's do"
         return {"concepts": of_head} | ({"adaptation": facts} if "target" in images else {})
 
     def _earlier_model(self, given: Given) -> tuple[Classifier | None, Erasure]:

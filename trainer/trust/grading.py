@@ -35,6 +35,8 @@ def measured(
     verdict, (low, high) = grade(accuracy, *interval), interval
     kind = "audited" if basis == "audit" else "test"
     summary = f"It is right on {accuracy:.1%} of {n:,} {kind} images (95% interval: {low:.1%} to {high:.1%}). {caveat}"
+    if verdict == "cannot tell":
+        summary = f"{summary.strip()} That interval is too wide to call it good or poor."
     if verdict == "good":
         first = "After `conceptshift audit`, " * (basis != "audit")
         advice = f"{first}`conceptshift predict --max-error 0.05` leaves the unsure answers to a person."
