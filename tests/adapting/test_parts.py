@@ -222,6 +222,26 @@ def test_a_labelled_concept_reports_the_image_and_can_be_removed(words, squares,
     assert edited.explain(squares / "new/gb/0.png").effects["has a mark"] == 0
 
 
+def test_a_whole_column_and_its_twins_go_and_parts_take_their_place(words, squares, tmp_path, capsys):
+    draw(images := tmp_path / "images", 30, lambda name, number: (name == "rg") != (number % 5 == 0), 120)
+    with images.with_suffix(".csv").open() as stream:
+        rows = [(path, ("plain", "yellow")[int(mark)], mark) for path, mark, _ in [*csv.reader(stream)][1:]]
+    with (table := tmp_path / "table.csv").open("w", newline="") as stream:
+        csv.writer(stream).writerows([("path", "corner", "has a mark"), *rows])
+    given = [f"--data.source={images}", f"--data.concepts={table}", "--adapt.parts=never"]
+    assert main(["train", *words(tmp_path / "run", *given)]) == 0
+    moved = images.rename(tmp_path / "moved")
+    command = ["edit", str(tmp_path / "run"), "--remove=corner::yellow", f"--out={tmp_path / 'new'}"]
+    assert main([*command, f"--source={moved}"]) == 0
+    edited = trainer.load(tmp_path / "new")
+    effects = edited.explain(squares / "new/gb/0.png").effects
+    assert [effects[name] for name in ("corner::plain", "corner::yellow", "has a mark")] == [0, 0, 0]
+    assert edited.metrics["target"]["accuracy"] > 0.95
+
+    going_on = words(tmp_path / "on", f"--init={tmp_path / 'new'}", f"--data.source={moved}")
+    assert main(["train", *going_on]) == 2 and "would learn the removed concepts again" in capsys.readouterr().err
+
+
 def test_resuming_is_exact(words, run_dir, tmp_path):
     copy = shutil.copytree(run_dir, tmp_path / "copy")
     shutil.rmtree(checkpoints_of(copy)[-1])
@@ -261,6 +281,7 @@ def test_bad_edits_are_refused_and_leave_nothing(run_dir, tmp_path, capsys):
     for run, concept, out, said in [
         (run_dir, "wings", tmp_path / "new", "no concept 'wings'"),
         (run_dir, name, run_dir, "is the run itself"),
+        (run_dir, name, tmp_path / "model alone", "holds something else"),
         (tmp_path / "model alone", name, tmp_path / "new", "not a whole, finished run"),
     ]:
         assert main(["edit", str(run), "--remove", concept, "--out", str(out)]) == 2

@@ -113,10 +113,10 @@ def class_and_domain(labels: Tensor, is_target: Tensor, classes: int) -> Tensor:
     return torch.cat([F.one_hot(labels, classes), is_target[:, None]], 1).float()
 
 
-def stand_ins(regions: Tensor, directions: Tensor, removed: Tensor, controls: Tensor) -> Tensor:
-    """bool [M]: whether a direction comes and goes with the `removed` concepts [N, R], beyond the `controls`."""
-    own, others = (_beyond(values, controls) for values in (strengths(regions, directions)[0], removed))
-    return (others @ _regression(others, own)).norm(dim=0) >= _ALIKE * own.norm(dim=0)
+def stand_ins(values: Tensor, removed: Tensor, controls: Tensor) -> Tensor:
+    """bool [M]: whether a column comes and goes with the `removed` concepts [N, R], beyond the `controls`."""
+    own, others = _beyond(values, controls), _beyond(removed, controls)
+    return (others @ _regression(others, own)).norm(dim=0) > _ALIKE * own.norm(dim=0)
 
 
 def look_alikes(directions: Tensor, removed: Tensor) -> Tensor:

@@ -2,6 +2,7 @@
 
 import argparse
 import functools
+import itertools
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,8 @@ from trainer.commands.model_arguments import (
     say_written,
     show,
 )
+
+_DATA_SETTINGS = ("root", "source", "target", "test", "concepts")
 
 
 def add_explaining_commands(commands: Any) -> None:
@@ -51,8 +54,8 @@ def add_explaining_commands(commands: Any) -> None:
 
     report = add("report", _report, "write one HTML file that explains the model and works offline")
     report.add_argument("--out", type=Path, required=True, help="the HTML file to write")
-    for setting in ("root", "source", "target", "test", "concepts"):
-        report.add_argument(f"--{setting}", help=f"in place of the run's data.{setting}")
+    for command, setting in itertools.product((edit, report), _DATA_SETTINGS):
+        command.add_argument(f"--{setting}", help=f"in place of the run's data.{setting}")
 
 
 def _explain(arguments: argparse.Namespace) -> None:
@@ -108,11 +111,21 @@ def _edit(arguments: argparse.Namespace) -> None:
 
     from trainer.explain.editing import edit
 
-    print_edit(edit(model, arguments.remove, arguments.out, lambda settings: train_in_this_process([settings])))
+    print_edit(
+        edit(
+            model,
+            arguments.remove,
+            arguments.out,
+            lambda settings: train_in_this_process([settings]),
+            _moved_data(arguments),
+        )
+    )
+
+
+def _moved_data(arguments: argparse.Namespace) -> dict[str, str]:
+    return {name: value for name in _DATA_SETTINGS if (value := getattr(arguments, name)) is not None}
 
 
 def _report(arguments: argparse.Namespace) -> None:
-    given = {name: getattr(arguments, name) for name in ("root", "source", "target", "test", "concepts")}
-    changes = {name: value for name, value in given.items() if value is not None}
-    load(arguments).report(arguments.out, **changes)
+    load(arguments).report(arguments.out, **_moved_data(arguments))
     say_written(arguments.out)

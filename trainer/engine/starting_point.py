@@ -66,6 +66,8 @@ def with_inherited_settings(config: Config) -> Config:
 
 def inherit_sizes(config: Config, source: ImageSet) -> None:
     """A new run takes the sizes that were left open from `init`, if that head suits its classes and concepts."""
+    if config.options.get("without"):  # its head is another
+        return
     if config.init and _open_sizes(config) and stored_config(Path(config.run_dir)) is None:
         folder = _model_folder(config.init)
         description = read_description(folder)
@@ -158,7 +160,14 @@ def take_initial_weights(method: Method, config: Config) -> dict[str, Any]:
         else:
             part.load_state_dict(weights, strict=False)
             taken.append(name)
-    if spec.parts is not None and description.method == config.method and same_names:  # the method takes the rest
+    keeps_parts = description.method == config.method and same_names and config.options.get("parts") != "never"
+    loses_parts = spec.parts is not None and not keeps_parts and spec.class_names == method.spec.class_names
+    if loses_parts and len(read_weights(folder, description)["erasure.bias"]):
+        raise InputError(
+            f"init: {config.init} was edited, and this run would learn the removed concepts again. "
+            "Go on with adapt, the same concept table and part concepts, or start from the run before the edit."
+        )
+    if spec.parts is not None and keeps_parts:  # the method takes the rest
         left = {name: reason for name, reason in left.items() if name.startswith("backbone")}
     reasons = "; ".join(f"{name} ({reason})" for name, reason in left.items())
     if not taken:

@@ -21,7 +21,7 @@ def effects(model: Classifier, codes: Tensor, labels: Tensor, pairs: Tensor, lev
     for rows, concepts in (some.T for some in pairs.split(_CHUNK) if len(some)):
         after = model.decide(codes[rows], switched[rows], concepts[:, None] == columns).logits
         falls.append(before[rows] - _log_odds(after, labels[rows]))
-    return torch.cat(falls)
+    return torch.cat(falls).round(decimals=5)  # a concept that is not read has exactly 0, in a batch of any size
 
 
 def effects_on_one(model: Classifier, code: Tensor, label: int, levels: Tensor | None = None) -> Tensor:

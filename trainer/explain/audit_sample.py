@@ -85,7 +85,9 @@ def labels_needed(model: StoredModel, width: float) -> int:
 def planning(model: StoredModel, count: int) -> str:
     """What so many labels can show, and how many a narrower interval needs."""
     accuracy = _accuracy_to_plan_for(model)
-    others = ", ".join(f"{labels_needed(model, width):,} labels for {100 * width:g} points" for width in (0.2, 0.1, 0.05))
+    others = ", ".join(
+        f"{labels_needed(model, width):,} labels for {100 * width:g} points" for width in (0.2, 0.1, 0.05)
+    )
     return (
         f"With {count:,} labels the 95% interval is {100 * expected_width(count, accuracy):.0f} points wide if the "
         f"accuracy is {accuracy:.0%}, and narrower if it is higher. It takes {others}.\n"

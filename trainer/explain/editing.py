@@ -15,9 +15,8 @@ from trainer.adaptation.kinds import fair_sample, sample_size
 from trainer.config import Config
 from trainer.errors import InputError
 from trainer.explain.predictor import Predictor
-from trainer.storage.names import read_names, write_names
 from trainer.storage.run_data import open_run_data
-from trainer.storage.run_folder import stored_config
+from trainer.storage.run_folder import holds_run, stored_config
 from trainer.storage.samples import SAMPLES
 
 
@@ -39,16 +38,20 @@ class Edit:
     """Before and after, on the run's test images."""
 
 
-def edit(model: Predictor, remove: Sequence[str], out: str | os.PathLike[str], train: Callable[..., Predictor]) -> Edit:
-    out = Path(out).expanduser()
-    own_names = [model.model.concept_names[model.concept_column(name)] for name in dict.fromkeys(remove)]
+def edit(
+    model: Predictor,
+    remove: Sequence[str],
+    out: str | os.PathLike[str],
+    train: Callable[..., Predictor],
+    moved: dict[str, str] | None = None,
+) -> Edit:
+    """`moved` replaces settings of the run's `data` section."""
+    out, own_names = Path(out).expanduser(), _own_names(model, remove)
     config = _settings(model, own_names, out.absolute())
-    data = open_run_data(model.run_dir, model.description, {})
+    data = open_run_data(model.run_dir, model.description, moved or {})
+    config.data = config.data.model_copy(update={name: getattr(data.settings, name) for name in moved or ()})
     with contextlib.chdir(data.folder), contextlib.redirect_stdout(io.StringIO()):  # the run's paths start there
-        new = train(config.as_written())
-    given = {key: name for key, name in model.description.given_names.items() if key in new.model.concept_names}
-    if given:
-        write_names(new.folder, given | read_names(new.folder))
+        train(config.as_written())
     if (model.run_dir / SAMPLES).exists() and not (out / SAMPLES).exists():  # what `suggest` picked is still no audit
         shutil.copyfile(model.run_dir / SAMPLES, out / SAMPLES)
     new = Predictor.open(out, str(model.device))
@@ -64,6 +67,17 @@ def edit(model: Predictor, remove: Sequence[str], out: str | os.PathLike[str], t
     scores = [own.metrics.get("target", {}).get("accuracy") for own in (model, new)]
     accuracy = None if None in scores else (scores[0], scores[1])
     return Edit(new, removed, stand_ins, replaced, added, len(images), changes, accuracy)
+
+
+def _own_names(model: Predictor, remove: Sequence[str]) -> list[str]:
+    """A categorical column goes whole, since its other values would tell the removed one."""
+    names = []
+    for name in remove:
+        if name in model.concept_names or name not in model.categories:
+            name = model.model.concept_names[model.concept_column(name)]
+        columns = [[*own.values()] for key, own in model.categories.items() if name in (key, *own.values())]
+        names += columns[0] if columns else [name]
+    return list(dict.fromkeys(names))
 
 
 def _settings(model: Predictor, names: list[str], out: Path) -> Config:
@@ -83,6 +97,16 @@ def _settings(model: Predictor, names: list[str], out: Path) -> Config:
         )
     if out.resolve().is_relative_to(run_dir.resolve()):
         raise InputError(f"--out: {out} is the run itself or lies in it. Name a new folder.")
+    if holds_run(out):  # the same edit resumes
+        earlier = stored_config(out)
+        is_taken = earlier is not None and (earlier.init, earlier.options.get("without")) != (
+            str(run_dir),
+            sorted(names),
+        )
+    else:
+        is_taken = out.is_file() or any(out.glob("[!.]*"))
+    if is_taken:
+        raise InputError(f"--out: {out} holds something else. Name a new folder.")
     # It asks only the teachers that the run had, whose answers are in the cache.
     teachers = model.metrics.get("adaptation", {}).get("teachers", [])
     config.options |= {
@@ -91,6 +115,6 @@ def _settings(model: Predictor, names: list[str], out: Path) -> Config:
         "tune": "always" if "tuned" in teachers else "never",
     }
     config.options["class_names"] = config.options.get("class_names") if "names" in teachers else "never"
-    config.options["discovered"] = config.options.get("discovered") or None
+    config.options["discovered"] = (model.description.spec.parts and config.options.get("discovered")) or None
     config.init, config.run_dir, config.network.regions, config.trackers = str(run_dir), str(out), True, []
     return config

@@ -1,5 +1,6 @@
 """Writes what a finished run leaves: the model, metrics.json and the closing summary."""
 
+import contextlib
 import dataclasses
 from pathlib import Path
 from typing import Any
@@ -49,6 +50,8 @@ def write_results(loop: Loop, splits: Splits, facts: dict[str, Any]) -> dict[str
         description.verdict = verdict
         save_description(folder, description)
     metrics |= in_metrics(with_audit(description, read_audit(folder, description.weights_sha256)))
+    if config.init and (not config.data.source or facts.get("concepts", {}).get("parts", {}).get("kept")):
+        _inherit_names(Path(config.init).expanduser(), folder)
     if findings.shortcuts is not None:
         metrics["concepts"] = metrics.get("concepts", {}) | {"shortcuts": findings.shortcuts}
     if findings.dropped:
@@ -82,8 +85,6 @@ def _store_model(
     save_with_extras(
         folder, description, findings.weights, {name: own._asdict() for name, own in extras.items() if own}
     )
-    if not config.data.source and (names := read_names(find_model(Path(config.init or "").expanduser()))):
-        write_names(folder, names | read_names(folder))  # the concepts are still those of `init`
     # Names are offered only by images that the text model has seen already, so that it costs little.
     seen = splits.target if "names" in method.target_hints() else splits.source if config.data.concept_words else None
     has_discovered = len(method.model.concept_names) - len(findings.dropped) > method.model.labelled_concepts
@@ -93,6 +94,13 @@ def _store_model(
         reader.how = dataclasses.replace(reader.how, across_ranks=False)  # the other ranks are done
         stored.suggest_names(seen, text_model=reader)
     return findings
+
+
+def _inherit_names(init: Path, folder: Path) -> None:
+    """For a run whose concepts are still those of `init`, which may be gone by now."""
+    with contextlib.suppress(InputError):
+        if names := read_names(find_model(init)):
+            write_names(folder, names | read_names(folder))
 
 
 def _without_class_rows(scores: dict[str, Any]) -> dict[str, Any]:

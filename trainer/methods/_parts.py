@@ -11,7 +11,7 @@ from torch import Tensor
 
 from trainer.adaptation import shortcuts
 from trainer.adaptation.concept_probe import concept_accuracies
-from trainer.adaptation.dictionary import find_atoms, pool_size
+from trainer.adaptation.dictionary import find_atoms, pool_size, strengths
 from trainer.adaptation.parts import Lesson, Parts, first_parts, tune
 from trainer.adaptation.statistics import balancing, fit_probe
 from trainer.methods._sample import Sample
@@ -70,15 +70,13 @@ class PartSearch:
         held_out = held_out if (~held_out).any() else ~held_out
         taught = self.lesson.part(~held_out)
         atoms, names, stand_ins = self._candidates(taught, earlier, random)
+        is_read, twins = self._labelled_in_use(earlier)
         pool = pool_size(spec.classes) if settings.discovered is None else settings.discovered
         is_asked = at_any_cost or settings.parts == "always" or bool(settings.without) or is_kept
         # Labelled concepts are tried alone first, since they are the ones that the user can correct.
         for size in [0, pool] if spec.concepts and pool and settings.discovered is None else [pool]:
             parts, chosen = first_parts(taught, atoms, spec.classes, size, random)
-            for name in set(settings.without or ()) & set(spec.concept_names):
-                parts.head.wiring[:, spec.concept_names.index(name)] = 0
-            if isinstance(earlier, PartModel):
-                parts.head.wiring[:, : spec.concepts] *= earlier.head.wiring[:, : spec.concepts]
+            parts.head.wiring[:, : spec.concepts] = is_read
             tune(parts, taught, settings.smoothing, random)
             concepts, answers = parts.answers(self.lesson.regions)
             cost, error = self._cost(answers, held_out)
@@ -98,7 +96,8 @@ class PartSearch:
         scored = held_out & ~self.sample.is_target
         accuracies = concept_accuracies(concepts[scored, : spec.concepts], self.lesson.concepts[scored])
         parts = Parts(parts.detectors.cpu(), parts.head.cpu(), parts.anchors.cpu())
-        facts |= {"stand_ins": stand_ins} if stand_ins else {}
+        facts |= {"stand_ins": twins + stand_ins} if twins or stand_ins else {}
+        facts |= {"kept": True} if is_kept else {}
         return Found(dataclasses.replace(spec, parts=own), parts, facts, accuracies)
 
     def _candidates(
@@ -114,12 +113,23 @@ class PartSearch:
             atoms = torch.cat([directions[[name in names for name in earlier.concept_names]], atoms])
         if not len(self.erasure.bias):
             return atoms, names, []
-        values, lesson = self.erasure.concepts(self.pooled), self.lesson
-        controls = shortcuts.class_and_domain(lesson.labels, self.sample.is_target, self.spec.classes)
-        is_out = shortcuts.stand_ins(lesson.regions, atoms, values, controls)
+        is_out = self._stand_ins(strengths(self.lesson.regions, atoms)[0])
         is_out |= shortcuts.look_alikes(atoms, removed)
         gone = list(itertools.compress(names, is_out))
         return atoms[~is_out], [name for name in names if name not in gone], gone
+
+    def _labelled_in_use(self, earlier: Classifier | None) -> tuple[Tensor, list[str]]:
+        """Whether the head may read each labelled concept, and the names of those that go as stand-ins."""
+        names, without = self.spec.concept_names, self.settings.without or ()
+        is_read = torch.tensor([name not in without for name in names], dtype=torch.bool, device=self.pooled.device)
+        if isinstance(earlier, PartModel):
+            is_read &= earlier.head.wiring[:, : len(names)].any(0)
+        is_twin = is_read & (self._stand_ins(self.lesson.concepts.clamp(min=0)) if without else False)
+        return is_read & ~is_twin, list(itertools.compress(names, is_twin))
+
+    def _stand_ins(self, values: Tensor) -> Tensor:
+        controls = shortcuts.class_and_domain(self.lesson.labels, self.sample.is_target, self.spec.classes)
+        return shortcuts.stand_ins(values, self.erasure.concepts(self.pooled), controls)
 
     def _judged(self, rows: Tensor) -> Tensor:
         own = rows & self.sample.is_target

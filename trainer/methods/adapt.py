@@ -284,6 +284,8 @@ class Adapt(EmbeddingTraining):
                 parts = from_first_rank(search.run(before, given.seed, is_suspect) if rank() == 0 else None)
                 assert parts is not None
                 facts["parts"] = parts.facts
+                if parts.parts and not parts.parts.head.wiring.any():
+                    raise InputError("No concept is left to tell the classes by. Remove fewer, or give more images.")
                 if parts.parts:
                     self._use_parts(parts.spec, parts.parts, erasure)
                     accuracies = list(parts.concept_accuracies)

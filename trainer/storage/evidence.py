@@ -78,5 +78,7 @@ def abstention_in_words(thresholds: list[Threshold]) -> str:
     usable = [own for place, own in enumerate(usable) if not place or usable[place - 1].accepted_share < 1]
     if not usable:
         return "This audit cannot guarantee an error of 20% or less for any share of the answers."
-    shares = ", or ".join(f"{own.accepted_share:.0%} of the answers if {own.max_error:.0%} may be wrong" for own in usable)
+    shares = ", or ".join(
+        f"{own.accepted_share:.0%} of the answers if {own.max_error:.0%} may be wrong" for own in usable
+    )
     return f"With {usable[0].confidence:.0%} confidence, predict --max-error accepts about {shares}."

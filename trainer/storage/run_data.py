@@ -30,6 +30,7 @@ class RunData:
     source_is_verified: bool
     folder: Path
     """Where the run's relative paths start."""
+    settings: Data
 
 
 class _Protocol(BaseModel):
@@ -76,7 +77,7 @@ def open_run_data(run_dir: Path, description: Description, changes: dict[str, st
             continue
         for name in other:
             _log.warning("The %s images or their labels are not those that the model was trained on.", name)
-        return RunData(splits, other, "source" in expected and "source" not in other, folder)
+        return RunData(splits, other, "source" in expected and "source" not in other, folder, data)
     raise InputError(f"{problems[-1]} {_MEND}")
 
 
