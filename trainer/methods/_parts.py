@@ -24,7 +24,7 @@ from trainer.models.spec import ModelSpec
 FEWEST_OF_A_CLASS = 10
 """Target images. With fewer, parts are over ten points worse than a probe on new images."""
 _FEWEST_JUDGED, _MOST_DOUBT = 50, 0.05
-_MOST_COST = 0.02
+_MOST_COST = 0.03
 """Of agreement with held-out labels. Pseudo-labels share the probe's mistakes, so this is about a point of accuracy."""
 
 
@@ -80,7 +80,7 @@ class PartSearch:
             tune(parts, taught, settings.smoothing, random)
             concepts, answers = parts.answers(self.lesson.regions)
             cost, error = self._cost(answers, held_out)
-            fits = size == pool or self._agreement(answers, ~held_out) >= 1 - _MOST_COST / 2
+            fits = size == pool or self._agreement(answers, ~held_out) >= 1 - _MOST_COST / 3
             if is_cheap := fits and cost <= _MOST_COST + min(2 * error, _MOST_DOUBT):
                 break
         facts: dict[str, Any] = {"used": is_cheap or is_asked, "cost": cost, "standard_error": error}
