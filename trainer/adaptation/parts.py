@@ -19,6 +19,7 @@ _ALIGNMENT = 0.3
 """Weight of the squared gap between a part's logits in the two domains, at the same classes."""
 _USUAL = 0.25
 """About how often a part is present."""
+_ATOMS_A_CONCEPT = 2
 _RATE, _NOISE = 3e-3, 0.5
 
 
@@ -92,17 +93,19 @@ def _domain_gaps(values: Tensor, lesson: Lesson, classes: int, summed: Callable[
 
 @torch.no_grad()
 def first_parts(
-    lesson: Lesson, atoms: Tensor, classes: int, pool: int, random: torch.Generator
+    lesson: Lesson, atoms: Tensor, is_free: Tensor, classes: int, pool: int, random: torch.Generator
 ) -> tuple[Parts, Tensor]:
-    """Detectors for the labelled concepts, and then for up to `pool` of the `atoms`, whose rows it also returns."""
+    """Detectors for the labelled concepts, and then for up to `pool` of the free `atoms`, whose rows it also returns."""
     labelled, weight = lesson.concepts.shape[1], atoms.new_zeros(classes, 0)
-    if pool and len(atoms):
-        weight = choose_parts(standardised(strengths(lesson.regions, atoms)[0]), lesson.labels, classes, pool, random)
-    chosen = weight.any(0).nonzero()[:, 0]
+    found = standardised(strengths(lesson.regions, atoms)[0])
+    if pool and is_free.any():
+        weight = choose_parts(found[:, is_free], lesson.labels, classes, pool, random)
+    weight, chosen = weight[:, weight.any(0)], is_free.nonzero()[:, 0][weight.any(0).nonzero()[:, 0]]
     truth, is_known = lesson.concepts.clamp(min=0), (lesson.concepts >= 0).float()
     shares = truth.sum(0) / is_known.sum(0).clamp(min=1)
-    towards_present = ((truth - shares) * is_known).T @ lesson.regions.mean(1)
-    directions = torch.cat([F.normalize(towards_present + 1e-9, dim=1), atoms[chosen]])
+    # The mean of all regions would point at the background, whose patches also know what the image shows.
+    likeliest = (((truth - shares) * is_known).T @ found).topk(min(_ATOMS_A_CONCEPT, len(atoms)), dim=1).indices
+    directions = torch.cat([F.normalize(atoms[likeliest].sum(1), dim=1), atoms[chosen]])
 
     values = strengths(lesson.regions, directions)[0]
     spreads = values.std(0, correction=0).clamp(min=1e-3)
@@ -111,8 +114,8 @@ def first_parts(
     detectors.directions.copy_(directions)
     detectors.slopes.copy_(_SLOPE / spreads)
     detectors.thresholds.copy_(values.mean(0) - spreads * torch.special.ndtri(usual))
-    head.weight.copy_(F.pad(weight[:, chosen], (labelled, 0)) * 2 * _SLOPE / HEAD_GAIN)
-    head.wiring[:, labelled:] = weight[:, chosen] > 0
+    head.weight.copy_(F.pad(weight, (labelled, 0)) * 2 * _SLOPE / HEAD_GAIN)
+    head.wiring[:, labelled:] = weight > 0
     head.bias.copy_(head.weight @ (0.5 - usual))
     return Parts(detectors, head, directions), chosen
 

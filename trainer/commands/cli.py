@@ -32,6 +32,7 @@ or satellite images.
   --adapt.class_names never
                           do not try the class names on that model, which takes 0.8 GB and 4 times the time
   --adapt.tune never      do not train a small network as a teacher, as it does for images unlike web photos
+  --adapt.parts never     concepts of whole images in place of parts, in a third of the feature store's space
   --adapt.shares LIST     the target's class shares, if you know them, as in "[healthy=9, faulty=1]"
   --init RUN              go on from this finished adapt run; its source images are not needed
   --data.balanced true    for a source with rare classes

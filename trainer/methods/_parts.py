@@ -69,13 +69,14 @@ class PartSearch:
         held_out = self.sample.is_held_out
         held_out = held_out if (~held_out).any() else ~held_out
         taught = self.lesson.part(~held_out)
-        atoms, names, stand_ins = self._candidates(taught, earlier, random)
+        atoms, is_free, names = self._candidates(taught, earlier, random)
+        stand_ins = list(itertools.compress(names, ~is_free))
         is_read, twins = self._labelled_in_use(earlier)
         pool = pool_size(spec.classes) if settings.discovered is None else settings.discovered
         is_asked = at_any_cost or settings.parts == "always" or bool(settings.without) or is_kept
         # Labelled concepts are tried alone first, since they are the ones that the user can correct.
         for size in [0, pool] if spec.concepts and pool and settings.discovered is None else [pool]:
-            parts, chosen = first_parts(taught, atoms, spec.classes, size, random)
+            parts, chosen = first_parts(taught, atoms, is_free, spec.classes, size, random)
             parts.head.wiring[:, : spec.concepts] = is_read
             tune(parts, taught, settings.smoothing, random)
             concepts, answers = parts.answers(self.lesson.regions)
@@ -102,8 +103,8 @@ class PartSearch:
 
     def _candidates(
         self, taught: Lesson, earlier: Classifier | None, random: torch.Generator
-    ) -> tuple[Tensor, list[str], list[str]]:
-        """The earlier model's parts and then new atoms, with the names of the former, and of those that had to go."""
+    ) -> tuple[Tensor, Tensor, list[str]]:
+        """The earlier model's parts and then new atoms, whether each is no stand-in, and the names of the former."""
         without, atoms = self.settings.without or (), find_atoms(taught.regions, self.spec.classes, random)
         names, removed = list[str](), atoms[:0]
         if isinstance(earlier, PartModel):
@@ -112,11 +113,9 @@ class PartSearch:
             names = [name for name in earlier.concept_names[self.spec.concepts :] if name not in without]
             atoms = torch.cat([directions[[name in names for name in earlier.concept_names]], atoms])
         if not len(self.erasure.bias):
-            return atoms, names, []
+            return atoms, torch.ones_like(atoms[:, 0], dtype=torch.bool), names
         is_out = self._stand_ins(strengths(self.lesson.regions, atoms)[0])
-        is_out |= shortcuts.look_alikes(atoms, removed)
-        gone = list(itertools.compress(names, is_out))
-        return atoms[~is_out], [name for name in names if name not in gone], gone
+        return atoms, ~(is_out | shortcuts.look_alikes(atoms, removed)), names
 
     def _labelled_in_use(self, earlier: Classifier | None) -> tuple[Tensor, list[str]]:
         """Whether the head may read each labelled concept, and the names of those that go as stand-ins."""
