@@ -22,7 +22,7 @@ from trainer.models.parts import PartModel
 from trainer.models.spec import ModelSpec
 
 FEWEST_OF_A_CLASS = 10
-"""Target images. With fewer, parts are over ten points worse than a probe on new images."""
+"""Target images. With fewer, most answers will be of new images, on which parts were 5 to 13 points worse."""
 _FEWEST_JUDGED, _MOST_DOUBT = 50, 0.05
 _MOST_COST = 0.03
 """Of agreement with held-out labels. Pseudo-labels share the probe's mistakes, so this is about a point of accuracy."""
@@ -39,7 +39,7 @@ def why_no_parts(backbone: Backbone, settings: Any, target_images: int, classes:
         return "the backbone is not pretrained"
     if not settings.grouped:
         return "adapt.grouped is false"
-    if 0 < target_images < FEWEST_OF_A_CLASS * classes:
+    if target_images < FEWEST_OF_A_CLASS * classes:
         return f"that takes {FEWEST_OF_A_CLASS} target images a class"
     return None
 
