@@ -1,4 +1,4 @@
-"""Does `locate` mark what a concept rests on? Hides the marked fifth of each image, and other fifths in the same way.
+"""Do maps by gradient mark what a concept rests on? Hides the marked fifth of each image, and other fifths.
 
 python -m benchmarks.explanations.locate --data-root DATA
 
@@ -48,7 +48,12 @@ def few_of_each_class(domain: Path, out: Path) -> Path:
 def adapted(backbone: str, source: Path, target: Path, run_dir: Path) -> StoredModel:
     if not (run_dir / "metrics.json").exists():
         settings = {"config": "adapt", "backbone": backbone, "data.source": source, "data.target": target}
-        settings |= {"adapt.class_names": "never", "threads": torch.get_num_threads(), "run_dir": run_dir}
+        settings |= {
+            "adapt.class_names": "never",
+            "adapt.parts": "never",
+            "threads": torch.get_num_threads(),
+            "run_dir": run_dir,
+        }
         with contextlib.redirect_stdout(io.StringIO()):
             train(load_config([f"--{key}={value}" for key, value in settings.items()]))
     return trainer.load(run_dir)
