@@ -95,7 +95,7 @@ def _domain_gaps(values: Tensor, lesson: Lesson, classes: int, summed: Callable[
 def first_parts(
     lesson: Lesson, atoms: Tensor, is_free: Tensor, classes: int, pool: int, random: torch.Generator
 ) -> tuple[Parts, Tensor]:
-    """Detectors for the labelled concepts, and then for up to `pool` of the free `atoms`, whose rows it also returns."""
+    """Detectors for the labelled concepts, and for up to `pool` free `atoms`, whose rows it also returns."""
     labelled, weight = lesson.concepts.shape[1], atoms.new_zeros(classes, 0)
     found = standardised(strengths(lesson.regions, atoms)[0])
     if pool and is_free.any():
