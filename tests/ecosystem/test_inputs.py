@@ -15,6 +15,7 @@ from torchvision.transforms import ToTensor
 from data_shards import DataError, open_images, pack
 from data_shards.holding import pack_held
 from trainer.commands.cli import main
+from trainer.prediction.answers import as_odds
 
 
 def probabilities(answers):
@@ -137,8 +138,9 @@ def test_the_terminal_shows_tables_and_programs_get_json(model, files, capsys):
     explanation = model.explain(files[0])
     title, _, *rows = output("explain", files[0]).splitlines()
     assert title == f"{files[0]}: {explanation.label} ({explanation.confidence:.1%})"
-    for row, (name, amount) in zip(rows, explanation.contributions.items(), strict=False):
-        assert row.split()[0] == name and f"{amount:+.2f}" in row
+    for row, (name, effect) in zip(rows, explanation.effects.items(), strict=False):
+        assert row.lstrip().startswith(name if explanation.concepts[name] >= 0.5 else f"no {name}")
+        assert as_odds(effect) in row
     assert [one["path"] for one in json.loads(output("explain", files[0].parent, "--json"))] == [
         str(file) for file in files if file.parent == files[0].parent
     ]
