@@ -138,7 +138,8 @@ def test_the_terminal_shows_tables_and_programs_get_json(model, files, capsys):
     explanation = model.explain(files[0])
     title, _, *rows = output("explain", files[0]).splitlines()
     assert title == f"{files[0]}: {explanation.label} ({explanation.confidence:.1%})"
-    for row, (name, effect) in zip(rows, explanation.effects.items(), strict=False):
+    largest = sorted(explanation.effects.items(), key=lambda pair: -abs(pair[1]))[:6]
+    for row, (name, effect) in zip(rows[:6], sorted(largest, key=lambda pair: -pair[1]), strict=True):
         assert row.lstrip().startswith(name if explanation.concepts[name] >= 0.5 else f"no {name}")
         assert as_odds(effect) in row
     assert [one["path"] for one in json.loads(output("explain", files[0].parent, "--json"))] == [
