@@ -152,7 +152,8 @@ def test_the_slurm_job_checkpoints_requeues_and_finishes(task, tmp_path, slurm):
     slurm("scancel", "--batch", "--signal=USR1", job)  # what Slurm sends ahead of the time limit
     wait_for(lambda state: "Restarts=1" in state and "JobState=PENDING" in state)
     stopped_at = int(checkpoints_of(run_dir)[-1].name.removeprefix("step-"))
-    slurm("scontrol", "update", f"JobId={job}", "StartTime=now")
+    # Slurm refuses a job that starts again in the very second in which it was ended.
+    slurm("scontrol", "update", f"JobId={job}", "StartTime=now+3")
     wait_for(lambda state: "JobState=COMPLETED" in state)
 
     metrics = metrics_of(run_dir)
