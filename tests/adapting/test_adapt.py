@@ -68,7 +68,7 @@ def test_it_is_an_ordinary_run(adapted, task, tmp_path):
 
 
 def test_resuming_is_exact_and_does_not_label_again(adapt, adapted, task, tmp_path, monkeypatch):
-    monkeypatch.setattr("trainer.methods.adapt.label_target", None)
+    monkeypatch.setattr("trainer.methods._pseudo_labels.label_target", None)
     copy = shutil.copytree(adapted, tmp_path / "copy")
     shutil.rmtree(checkpoints_of(copy)[-1])
     assert adapt(copy, f"--data.concepts={task / 'concepts.csv'}")["resumed_from_step"] == 100

@@ -34,9 +34,9 @@ class Constants:
     """How many target images a class's source mean is worth."""
     neighbours: int = 10
     drift: float = 0.125
-    """How far the shares may leave even ones, as a part of the most that they could, for that start to stand."""
+    """How far the shares may leave the expected ones, as a part of the most that they could, for those to stand."""
     cut: float = 0.08
-    """By how much holding even shares may lower the neighbours' agreement."""
+    """By how much holding the expected shares may lower the neighbours' agreement."""
     least_distance: float = 0.05
     """Under this the classes have not moved, and the source's labels know best."""
     few_images: int = 50
@@ -72,6 +72,8 @@ class Source:
     def __init__(self, rows: Tensor, labels: Tensor, classes: int, constants: Constants, shots: Shots | None = None):
         self.classes, self.constants, self.shots = classes, constants, shots
         self.counts, weights = labels.bincount(minlength=classes), balancing(labels).to(rows)
+        self.expected_shares = _shares(self.counts.where(self.counts > 0, len(rows) / classes).sqrt()).to(rows)
+        """Halfway from its own to even ones: a target may be drawn as the source was, or be a balanced test set."""
         self.means = class_means(rows, labels, classes)
         residuals = rows - self.means[labels]
         self.scatter, self.shift, self.trust = residuals.T @ residuals, torch.zeros_like(rows[0]), 1.0
@@ -143,20 +145,19 @@ class Block:
     def _with_estimated_shares(self) -> Tensor:
         """Other shares and a shift can explain the same change of the mean, so the objective has several minima.
 
-        Even shares are a start that finds the shift. It stands if holding them cuts through no clusters, as far as they
-        stay when they are let go, and the mean does not speak against them. Otherwise the graph chooses.
+        The expected shares are a start that finds the shift. It stands if the shares stay when they are let go, the
+        mean does not speak against them, and holding them cuts through no clusters. Otherwise they are free throughout.
         """
-        classes, constants = self.source.classes, self.constants
-        held = self.solve(even := torch.full_like(self.taught[0], 1 / classes))
-        released, free = self._refined(held), self._refined(self.solve(None))
-        estimates = torch.stack([self._shares(released), self._likely_shares(even, firmness=1)])
-        by_chance = (classes - 1) / 2 / self.size
-        drift = max(0, float(torch.xlogy(estimates, estimates / even).sum(1).max()) - by_chance) / math.log(classes)
-        of_held, of_released, of_free = (self.graph.agreement(found.argmax(1)) for found in (held, released, free))
-        if drift < constants.drift and of_free - of_held < constants.cut:
+        classes, constants, expected = self.source.classes, self.constants, self.source.expected_shares
+        held, free = self.solve(expected), self._refined(self.solve(None))
+        released = self._refined(held)
+        estimates = torch.stack([self._shares(released), self._likely_shares(firmness=1)])
+        divergence = float(torch.xlogy(estimates, estimates / expected).sum(1).max())
+        drift = max(0, divergence - (classes - 1) / 2 / self.size) / math.log(classes)  # less what chance gives
+        cut = self.graph.agreement(free.argmax(1)) - self.graph.agreement(held.argmax(1))
+        if drift < constants.drift and cut < constants.cut:
             return torch.lerp(released, held, (1 - drift / constants.drift) ** 2)
-        found = free if of_free >= of_released else released
-        return self.solve(_shares(self.source.counts).to(found)) if self._is_overturned(found) else found
+        return self.solve(_shares(self.source.counts).to(free)) if self._is_overturned(free) else free
 
     def _is_overturned(self, found: Tensor) -> bool:
         """Of two classes, the source's clearly rarer one has become the commoner, under a shift beyond their spread.
@@ -170,15 +171,13 @@ class Block:
 
     def solve(self, shares: Tensor | None) -> Tensor:
         """From the answers at the shift that these shares imply, and keeping to them. None leaves them free."""
-        source, likely = self.source, shares
-        if likely is None:  # about halfway from the source's to even ones
-            likely = self._likely_shares(_shares(source.counts.sqrt()).to(self.rows), firmness=0.1)
+        source, likely = self.source, self._likely_shares(firmness=0.1) if shares is None else shares
         shift = source.shift if source.shots and shares is None else self.rows.mean(0) - likely @ source.means
         return self._refined(self._assigned(self._prior(shift), shares), shares)
 
-    def _likely_shares(self, expected: Tensor, firmness: float) -> Tensor:
+    def _likely_shares(self, firmness: float) -> Tensor:
         """Those that explain the mean's change. The larger the shift that is certain, the less the change says."""
-        means, change, across = self._change(expected)
+        means, change, across = self._change(expected := self.source.expected_shares)
         explained = _explained(means, change, firmness * across * len(means) ** 2)
         return _shares((expected + explained).clamp(min=0.02 / len(means)))
 

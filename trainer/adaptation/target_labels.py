@@ -14,17 +14,14 @@ from torch import Tensor
 
 from data_shards import ImageSet
 from data_shards.progress import progress
-from trainer.adaptation.discretion import blurred_means, main_directions
 from trainer.adaptation.kinds import blocks_of, look_up
 from trainer.adaptation.labelled import Features, Labelled
 from trainer.adaptation.labelling import Block, Constants, Hints, Shots, Source, Teacher
 from trainer.adaptation.space import Space
-from trainer.adaptation.statistics import class_means
 from trainer.collectives import from_first_rank, rank, sum_over_ranks, world_size
 
 SMALL_TARGET = 200
 """A smaller one counts for less, since a batch repeats its images and so their wrong labels."""
-_HEAD_SHRINKAGE = 0.7
 
 
 class TargetLabels(NamedTuple):
@@ -34,11 +31,8 @@ class TargetLabels(NamedTuple):
     """int64 [N]: each target image's kind."""
     weights: Tensor
     """[N]: how sure that is, from 0 to 1."""
-    centre: Tensor
-    matrix: Tensor
-    """Whitens features of length 1 by how they vary within a kind, over both domains."""
-    probe: tuple[Tensor, Tensor]
-    """The weight [D, kinds] and bias of the labeller's probe, on the target's features of length 1."""
+    probe: tuple[Tensor, Tensor] | None
+    """The weight [D, kinds] and bias of the labeller's probe, if it reads the target's stored features, of length 1."""
     distance: float
     """See `Labelling.distance`."""
     trust: float
@@ -49,26 +43,22 @@ class TargetLabels(NamedTuple):
 def label_target(
     labelled: Labelled,
     space: Space,
-    target: ImageSet | None,
+    target: ImageSet,
     features: Features,
     teachers: Sequence[Teacher] = (),
     shares: Tensor | None = None,
-    constants: Constants = Constants(),  # noqa: B008 - it is frozen
 ) -> TargetLabels:
     """All ranks call it, and get the same. `shares` are the classes' in the target, where the user knows them."""
-    blocks, count = blocks_of(target) if target else [], len(labelled.kinds.classes)
-    rows, labels = (torch.cat(parts) for parts in ((labelled.source, labelled.shot_rows), labelled.all_kinds))
-    kinds, weights = (rows.new_zeros(len(target or ()), dtype=dtype) for dtype in (torch.int64, torch.float32))
-    if target is None:
-        probe = torch.zeros(rows.shape[1], count), torch.zeros(count)
-        return TargetLabels(kinds.cpu(), weights.cpu(), *_whitening(rows, labels, space, labelled), probe, 0.0, 1.0)
+    blocks, count, rows = blocks_of(target), len(labelled.kinds.classes), labelled.source
+    labels = torch.cat(labelled.all_kinds)
+    kinds, weights = (rows.new_zeros(len(target), dtype=dtype) for dtype in (torch.int64, torch.float32))
 
     def unit(block: np.ndarray) -> Tensor:
         return F.normalize(features(target.subset(block)), dim=1)
 
     space.meet(labelled.source, unit(blocks[0]))
     shots = Shots(space.of_target(labelled.shot_rows), labelled.shot_kinds) if labelled.shots else None
-    source = Source(space.of_source(labelled.source), labelled.source_kinds, count, constants, shots)
+    source = Source(space.of_source(labelled.source), labelled.source_kinds, count, Constants(), shots)
     classes = torch.from_numpy(labelled.kinds.classes).to(labels)
     if shares is not None:  # a class's kinds divide its share as they do in the source
         sizes = labels.bincount(minlength=count).to(rows)
@@ -101,18 +91,7 @@ def label_target(
     described = None
     if rank() == 0:
         assert first is not None
-        both = torch.cat([rows, unit(blocks[0])]), torch.cat([labels, kinds[blocks[0]]])
         weight = space.stretch[:, None] * space.axes @ source.weight
         bias = source.logits(space.of_target(torch.zeros_like(rows[:1])) - first.shift)[0]
-        described = *_whitening(*both, space, labelled), (weight.cpu(), bias.cpu()), first.distance, source.trust
+        described = (weight.cpu(), bias.cpu()), first.distance, source.trust
     return TargetLabels(kinds.cpu(), weights.cpu(), *from_first_rank(described))  # type: ignore[misc]
-
-
-def _whitening(rows: Tensor, labels: Tensor, space: Space, labelled: Labelled) -> tuple[Tensor, Tensor]:
-    count, scaled = len(labelled.kinds.classes), rows * space.scales
-    variances, axes = main_directions(scaled - class_means(scaled, labels, count)[labels], len(rows) - count)
-    shrunk = (1 - _HEAD_SHRINKAGE) * variances * space.width / variances.sum().clamp(min=1e-12) + _HEAD_SHRINKAGE
-    matrix = space.scales[:, None] * (axes * shrunk.rsqrt()) @ axes.T
-    matrix /= ((rows @ matrix).var(0).sum() / space.width).sqrt().clamp(min=1e-6)
-    centre = blurred_means(rows, torch.zeros_like(labels), 1, labelled.ids)[0]
-    return centre.cpu(), matrix.cpu()

@@ -22,6 +22,7 @@ from trainer.data.splits import Splits
 from trainer.distributed.launch import Launch
 from trainer.engine.stepper import AUTOCAST_TYPES
 from trainer.errors import InputError
+from trainer.features.computing import EnlargedView
 from trainer.features.table import FeaturePass, FeatureTable
 from trainer.methods.base import Method, Need, Step, StreamName
 from trainer.models.backbones import Backbone
@@ -111,6 +112,12 @@ class Feed:
         table = FeatureTable(backbone, self.eval_view, [images], self._feature_pass())
         self.peeked += np.array([table.computed, table.seconds])
         return table.of(images)
+
+    def shrunk(self, backbone: Backbone, images: ImageSet, pixels: int) -> Callable[[ImageSet], Tensor]:
+        """See `Given.shrunk`. All ranks call it."""
+        view = EnlargedView(**dataclasses.asdict(self.eval_view) | {"size": pixels}, enlarged=self.size)
+        how = dataclasses.replace(self._feature_pass(), title=f"backbone at {pixels} pixels")
+        return FeatureTable(backbone, view, [images], how).of
 
     def use_features(self, backbone: Backbone) -> FeatureTable:
         """From now on every view holds the stored features of the evaluation view. All ranks call it."""

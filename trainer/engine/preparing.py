@@ -87,6 +87,7 @@ def prepare_method(method: Method, feed: Feed, accelerator: Accelerator, resumed
         feed.phrases,
         features,
         functools.partial(feed.peek, backbone),
+        functools.partial(feed.shrunk, backbone),
         Teaching(config, launch, accelerator, feed),
     )
     facts |= method.prepare(given)

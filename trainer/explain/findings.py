@@ -44,6 +44,7 @@ class _Domains(BaseModel):
 class _Adaptation(BaseModel):
     class_names: _ClassNames | None = None
     tuned: _Tuned | None = None
+    resolution: int | None = None
     source_accuracy: float | None = None
     domains: _Domains | None = None
 

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from data_shards import ImageSet, View, eval_batches
@@ -56,10 +57,25 @@ class FeaturePass:
 
 
 @dataclass(frozen=True)
+class EnlargedView(View):
+    """A view with less detail than the backbone could take."""
+
+    enlarged: int = 224
+    """The side that the backbone gets."""
+
+
+@dataclass(frozen=True)
 class Extractor:
     backbone: Backbone
     view: View
     store: FeatureStore
+
+    @property
+    def side(self) -> int:
+        return self.view.enlarged if isinstance(self.view, EnlargedView) else self.view.size
+
+    def input(self, pixels: Tensor) -> Tensor:
+        return pixels if self.side == self.view.size else F.interpolate(pixels, self.side, mode="bilinear")
 
 
 def compute_features(
@@ -97,7 +113,7 @@ def compute_features(
         done, written, parts = 0, 0, []
         for batch in batches:
             with torch.no_grad(), torch.autocast(how.device.type, dtype, enabled=dtype is not None):
-                outputs = (pooled(one.backbone, batch.views[names[one.view]]) for one in extractors)
+                outputs = (pooled(one.backbone, one.input(batch.views[names[one.view]])) for one in extractors)
                 parts.append(
                     [features.to(torch.float32, copy=True) for features in outputs]
                 )  # not a view of all tokens
@@ -118,5 +134,5 @@ def compute_features(
 def compiles(extractors: Sequence[Extractor], count: int, how: FeaturePass) -> bool:
     if how.device.type != "cuda" or how.compile != "auto":
         return how.compile is True
-    each = sum(forward_operations(one.backbone, one.view.size) for one in extractors) / len(extractors)
+    each = sum(forward_operations(one.backbone, one.side) for one in extractors) / len(extractors)
     return count * each >= OPERATIONS_THAT_REPAY_COMPILING

@@ -70,6 +70,8 @@ def _judgements(metrics: dict[str, Any]) -> list[tuple[str, str]]:
         rows.append(("class names", names["said"].removeprefix("The class names ").removeprefix("are ")))
     if adaptation.get("tuned", {}).get("used"):
         rows.append(("teacher", adaptation["tuned"]["said"]))
+    if pixels := adaptation.get("resolution"):
+        rows.append(("resolution", f"Pseudo-labels saw both domains at the coarser one's {pixels} pixels."))
     if adaptation.get("surroundings_mislead"):
         rows.append(
             ("warning", "In the target, the middle of the images and their surroundings tell different classes.")

@@ -18,22 +18,21 @@ from torch import Tensor
 from data_shards import Batch, ImageSet
 from trainer.adaptation.class_names import Names, read_class_names
 from trainer.adaptation.concept_probe import concept_accuracies, fit_across_domains
-from trainer.adaptation.kinds import fair_sample, sample_size
+from trainer.adaptation.head_whitening import head_whitening
 from trainer.adaptation.labelled import Features, Labelled, read_labelled
-from trainer.adaptation.labelling import Constants, Hints, Teacher
+from trainer.adaptation.labelling import Constants, Hints
 from trainer.adaptation.parts import Lesson, Parts
-from trainer.adaptation.shortcuts import contradicts
 from trainer.adaptation.source_memory import SourceMemory
 from trainer.adaptation.space import Space
-from trainer.adaptation.target_labels import label_target
+from trainer.adaptation.target_labels import TargetLabels
 from trainer.collectives import from_first_rank, rank, sum_over_ranks
 from trainer.config import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, Section, Share
 from trainer.errors import InputError, nearest
 from trainer.methods._embeddings import MASKS, EmbeddingTraining
 from trainer.methods._parts import PartSearch, why_no_parts
+from trainer.methods._pseudo_labels import Labeller
 from trainer.methods._removal import check_removal, remove
 from trainer.methods._sample import Sample
-from trainer.methods._teacher import SmallTeacher, why_not_tune
 from trainer.methods.base import Batches, Given, Losses, Need, Step, StreamName
 from trainer.models.backbones import build_backbone
 from trainer.models.classifier import Classifier
@@ -158,16 +157,13 @@ class Adapt(EmbeddingTraining):
             source, policy = images.get("source", remembered), self.settings.class_names
             self.names = read_class_names(self.spec.class_names, source, images["target"], given.words, policy, is_far)
         before, erasure = self._earlier_model(given)
-
-        def features(some: ImageSet) -> Tensor:
-            return erasure(given.features()(some)[:, : self.model.backbone.width])
-
-        labelled = read_labelled(images, features, self.model.backbone.part_widths, earlier)
+        labeller = Labeller(given, self.settings, self.model.backbone, erasure)
+        labelled = read_labelled(images, labeller.features, self.model.backbone.part_widths, earlier)
         is_copy = earlier is not None and not {"source", "labelled"} & images.keys()  # a copy of a copy would fade
         memory = earlier if earlier and is_copy else from_first_rank(labelled.memory())
         facts, of_head = dict[str, Any](), dict[str, Any]()
         if not hasattr(self, "kinds"):
-            facts = self._label(given, labelled, memory, features, bool(len(erasure.directions)))
+            facts = self._label(labeller, labelled, memory)
             is_suspect = facts.get("surroundings_mislead", False)  # only parts let the user see and remove them
             of_head = self._start_head(given, memory, before, erasure, is_suspect)
         elif self.spec.concepts and {"source", "target"} <= images.keys() and not hasattr(self, "concept_weight"):
@@ -208,55 +204,27 @@ class Adapt(EmbeddingTraining):
     def _sample(self, given: Given) -> Sample:
         return Sample.of(given.images, given.features(), self.model.backbone)
 
-    def _label(
-        self, given: Given, labelled: Labelled, memory: SourceMemory, features: Features, is_erased: bool
-    ) -> dict[str, Any]:
+    def _label(self, labeller: Labeller, labelled: Labelled, memory: SourceMemory) -> dict[str, Any]:
         """Fills the buffers that a checkpoint holds. Returns what it found, for metrics.json."""
-        images = given.images
-        target, space = images.get("target"), Space(labelled.source, labelled.source_kinds, labelled.widths)
-        teachers = {"names": self.names.teacher} if self.names.teacher else {}
-        facts: dict[str, Any] = {"class_names": self.names.facts}
-        reason = (
-            "it would learn what was removed" if is_erased else why_not_tune(images, self.settings.tune, space.is_far)
-        )
-        if reason := from_first_rank(reason):
-            facts["tuned"] = {"used": False, "said": f"No network was tuned: {reason}."}
+        if target := labeller.images.get("target"):
+            found, space, hints, facts = labeller.label(labelled, self.names, self._shares, self.spec.classes)
         else:
-            teachers["tuned"], facts["tuned"] = self._tuned_teacher(given)
-        found = label_target(labelled, space, target, features, list(teachers.values()), self._shares)
-        if from_first_rank(space.is_far) and self._follows_the_surround(given, memory.classes[found.kinds]):
-            # Inner blocks and the tuned teacher did well on the source by its backgrounds, and not by being far.
-            space, teachers = Space(labelled.source, labelled.source_kinds, labelled.widths, True), {}
-            facts["tuned"] = {"used": False, "said": "Its answers followed the images' surroundings."}
-            facts["surroundings_mislead"] = True
-            found = label_target(labelled, space, target, features, (), self._shares)
-        classes, whitening = memory.classes, self.model.backbone.whitening
+            found, hints, facts = TargetLabels(torch.zeros(0).long(), torch.zeros(0), None, 0.0, 1.0), {}, {}
+            space = Space(labelled.source, labelled.source_kinds, labelled.widths)
+        whitening = self.model.backbone.whitening
         assert whitening is not None
         if not self.keeps_head:
-            whitening.centre.copy_(found.centre)
-            whitening.matrix.copy_(found.matrix)
+            fitted = head_whitening(labelled, space, target, found.kinds, labeller.features) if rank() == 0 else ()
+            for buffer, values in zip((whitening.centre, whitening.matrix), from_first_rank(fitted), strict=True):
+                buffer.copy_(values)
         self._keep(True, kinds=found.kinds, weights=found.weights, distance=torch.tensor(found.distance))
-        self._keep(True, kind_classes=classes, kind_concepts=memory.concepts)
-        if target is None:
-            return {}
-        weight, bias = whitening.after(*found.probe)
-        self._keep(True, probe_weight=weight, probe_bias=bias)
-        for name, teacher in teachers.items():
-            hints = teacher(fair_sample(target, sample_size(self.spec.classes)))
-            self._keep(True, **{f"{name}_probabilities": hints.probabilities, f"{name}_features": hints.features})
-        if "source" in images:
-            kinds = labelled.source_kinds
-            facts["source_accuracy"] = space.held_out_accuracy(labelled.source, kinds, classes.to(kinds))
-        facts |= {"teachers": ["probe", *teachers], "distance": found.distance, "part_weights": space.weights.tolist()}
-        return facts | ({"trust_in_source": found.trust} if labelled.shots else {})
-
-    def _follows_the_surround(self, given: Given, labels: Tensor) -> bool:
-        if not self.model.backbone.finder or given.images.keys() != {"source", "target"}:
-            return False
-        sample = self._sample(given)
-        subject = sample.subject_classes() if rank() == 0 else None
-        own = labels[sample.target_rows].to(sample.stored.device)
-        return from_first_rank(subject is not None and contradicts(own, subject, self.spec.classes))
+        self._keep(True, kind_classes=memory.classes, kind_concepts=memory.concepts)
+        if found.probe:
+            weight, bias = whitening.after(*found.probe)
+            self._keep(True, probe_weight=weight, probe_bias=bias)
+        for name, own in hints.items():
+            self._keep(True, **{f"{name}_probabilities": own.probabilities, f"{name}_features": own.features})
+        return facts
 
     def _start_head(
         self, given: Given, memory: SourceMemory, before: Classifier | None, erasure: Erasure, is_suspect: bool
@@ -337,14 +305,6 @@ class Adapt(EmbeddingTraining):
         labels = torch.cat([sample.labels, self.kind_classes[self.kinds[sample.target_rows]]])
         weights = F.pad(self.weights[sample.target_rows], (len(sample.labelled), 0), value=1)
         return Lesson(sample.regions.features, labels, concepts, weights, sample.is_target)
-
-    def _tuned_teacher(self, given: Given) -> tuple[Teacher, dict[str, Any]]:
-        images = given.images
-        target = ImageSet.joined([images[name].without_labels() for name in ("target", "labelled") if name in images])
-        with torch.random.fork_rng(devices=[]):
-            teacher = SmallTeacher(images["source"], target, self.settings)
-            features = given.teach(teacher, target)
-        return lambda some: teacher.hints(features(some)), teacher.facts()
 
     @torch.no_grad()
     def _concepts_of(self, images: ImageSet, features: Features) -> Tensor:

@@ -58,6 +58,8 @@ class Given:
     """For `uses_stored_features`: computes those that are missing, and gives the features of any of the images."""
     peek: Features
     """Those of a few images, ahead of `features`, so that the text model can still share their decoding."""
+    shrunk: Callable[[ImageSet, int], Features]
+    """Computes the features of these images when they are first shrunk to so many pixels, and gives any of them."""
     teach: Callable[[Any, ImageSet], Features]
     """Trains a `SmallTeacher`, and gives its features of any of these images."""
 
