@@ -2,8 +2,8 @@
 
 python -m benchmarks.speed.features [--device cuda] [--out DIR]
 
-Start-up is left out. The bare backbone is compiled if the pass is. The backbones have DINOv2's shapes and random
-weights, so that nothing is downloaded.
+Start-up is left out. The pass has `adapt`'s inner features and regions. The bare backbone has neither, and is compiled
+if the pass is. The backbones have DINOv2's shapes and random weights, so that nothing is downloaded.
 """
 
 import argparse
@@ -60,11 +60,15 @@ def write_photos(folder: Path, size: tuple[int, int], count: int) -> Path:
     return folder
 
 
-def random_backbone(name: str) -> Backbone:
+def random_backbone(name: str, as_in_adapt: bool) -> Backbone:
     width, layers, heads = SIZES[name]
     sizes = {"hidden_size": width, "num_hidden_layers": layers, "num_attention_heads": heads}
     architecture = transformers.Dinov2Config(image_size=518, patch_size=14, **sizes).to_dict()
-    return build_backbone(ModelSpec(name, VIEW.size, (), (), (), Network(pretrained=False), architecture)).eval()
+    backbone = build_backbone(spec := ModelSpec(name, VIEW.size, (), (), (), Network(pretrained=False), architecture))
+    if as_in_adapt:
+        backbone.add_inner_features(spec)
+        backbone.add_regions(spec)
+    return backbone.eval()
 
 
 def steady_rate(extractor: Extractor, images: ImageSet, how: FeaturePass, skipped: int, timed: int) -> float:
@@ -92,15 +96,16 @@ def measure(name: str, photos: list[str], device: torch.device) -> list[dict[str
             os.environ["CONCEPTSHIFT_DATA_CACHE"] = f"{folder}/cache"
             counts = {kind: 2 if PHOTOS[kind][0] > 1000 else 32 for kind in photos}
             sets = {kind: open_images(write_photos(Path(folder, kind), PHOTOS[kind], n)) for kind, n in counts.items()}
-            backbone, how = random_backbone(name).to(device), FeaturePass(device)
+            backbone, plain = (random_backbone(name, as_in_adapt).to(device) for as_in_adapt in (True, False))
+            how = FeaturePass(device)
             place = VIEW.size, device, expected_rate(backbone, VIEW.size, passes=1)
             loaders = {kind: choose_loader("auto", [own] * 10**4, *place) for kind, own in sets.items()}
             extractor, dtype = Extractor(backbone, VIEW, FeatureStore(backbone, VIEW)), TYPES[how.arithmetic]
-            is_compiled, compiler = compiles([extractor], _SET_SIZE, how), Compiler()
+            is_compiled, compiler = compiles([(backbone, VIEW.size)], _SET_SIZE, how), Compiler()
             pixels = torch.rand(batch, VIEW.size, VIEW.size, 3, device=device).permute(0, 3, 1, 2)
 
             def bare_rate(compiled: bool) -> float:
-                work = functools.partial(compiler.pooled, backbone) if compiled else backbone.pooled
+                work = functools.partial(compiler.pooled, plain) if compiled else plain.pooled
                 with torch.no_grad(), torch.autocast(device.type, dtype, enabled=dtype is not None):
                     work(pixels)
                     return batch / seconds(lambda: work(pixels), device, 16 if on_gpu else 4)

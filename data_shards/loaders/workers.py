@@ -3,7 +3,8 @@
 import mmap
 import os
 import sys
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Generator, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
 from dataclasses import replace
 from functools import partial
@@ -24,6 +25,8 @@ from data_shards.processes import TASKS_AHEAD, has_joined_ranks, map_in_order, m
 _MOST_WORKERS = 14
 _SECONDS_AN_IMAGE, _SECONDS_A_PIXEL = 4.7e-4, 7.3e-9
 """Of a server's core, from the feature benchmark's two sizes of photo."""
+_LARGE_PHOTO = 2e6
+"""Pixels."""
 _SHORT_PASS = 2000
 """A pass over so few images is not worth waiting for the fork server to import torch."""
 _SERVER = ForkServer(preload=__name__)
@@ -58,13 +61,18 @@ def load_views(
     schedule: Schedule, device: torch.device, workers: int | None, dtype: torch.dtype = torch.float32
 ) -> Generator[dict[str, tuple[BatchPlan, dict[str, Tensor]]], None, None]:
     """Yields each stream's plan and finished views."""
-    workers = default_workers(device) if workers is None else workers
+    # On a CPU, decoding large photos takes about as long as the network, so the two take turns on all its cores.
+    takes_turns = workers is None and device.type == "cpu" and _has_large_photos(schedule)
+    workers = 0 if takes_turns else default_workers(device) if workers is None else workers
     if schedule.length is not None:
         workers = min(workers, schedule.length - 1)
     # One slot for every batch under way, and one for the batch being rendered.
     count = TASKS_AHEAD * workers + 1
     with ExitStack() as stack:
-        if not workers or not _needs_server(device):
+        if takes_turns:
+            slots, threads = _Slots(schedule, count), stack.enter_context(ThreadPoolExecutor(torch.get_num_threads()))
+            filled = map_in_order(partial(slots.fill, each=threads.map), schedule.numbers(), 0)
+        elif not workers or not _needs_server(device):
             slots = _Slots(schedule, count)
             filled = map_in_order(slots.fill, schedule.numbers(), workers, lambda: torch.set_num_threads(1))
         elif _is_short(schedule) and not _SERVER.is_running:
@@ -103,18 +111,24 @@ class _Slots:
         memory = torch.frombuffer(mmap.mmap(-1 if descriptor is None else descriptor, sum(sizes)), dtype=torch.uint8)
         self.crops = {key: part.view(shapes[key]) for key, part in zip(shapes, memory.split(sizes), strict=True)}
 
-    def fill(self, number: int) -> Filled:
+    def fill(self, number: int, each: Callable[..., Iterable[None]] = map) -> Filled:
         plans, slot = self._schedule.plans(number), number % self._count
         for name, plan in plans.items():
-            if not plan.views:
-                continue
-            stream = self._schedule.streams[name]
-            least = least_size(stream.views.values())
-            for i, row in enumerate(plan.rows.tolist()):
-                pixels, size = pixels_of(stream.images.image(row, least_size=least)), stream.images.sizes[row]
-                for key, view in plan.views.items():
-                    self.crops[name, key][slot, i] = crop_reduced(pixels, size, view.boxes[i], view.view)
+            if plan.views:
+                least = least_size(self._schedule.streams[name].views.values())
+                list(each(partial(self._fill_row, slot, name, plan, least), range(len(plan.rows))))
         return slot, plans
+
+    def _fill_row(self, slot: int, name: str, plan: BatchPlan, least: tuple[int, int], place: int) -> None:
+        images, row = self._schedule.streams[name].images, int(plan.rows[place])
+        pixels = pixels_of(images.image(row, least_size=least))
+        for key, view in plan.views.items():
+            self.crops[name, key][slot, place] = crop_reduced(pixels, images.sizes[row], view.boxes[place], view.view)
+
+
+def _has_large_photos(schedule: Schedule) -> bool:
+    sets = [stream.images for stream in schedule.streams.values()]
+    return any(images.sizes.prod(axis=1, dtype=np.int64).mean() >= _LARGE_PHOTO for images in sets)
 
 
 def _needs_server(device: torch.device) -> bool:

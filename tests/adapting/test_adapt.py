@@ -3,6 +3,7 @@
 import csv
 import json
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -54,6 +55,16 @@ def test_pixels_give_the_answers_of_stored_features(adapted, task, tmp_path):
     assert accuracy == pytest.approx(metrics_of(adapted)["target"]["accuracy"]) and accuracy > WELL_OVER_CHANCE
     alone = trainer.load(adapted).predict(rows[0]["path"])[0]
     assert alone.confidence == pytest.approx(float(rows[0]["confidence"]), abs=1e-3)
+
+
+@pytest.mark.parametrize("flag", ["--precision=bf16", pytest.param("--device=cuda", marks=pytest.mark.gpu)])
+def test_half_precision_only_rounds_the_predictions(adapted, task, tmp_path, flag):
+    def values(flag):
+        assert main(["predict", str(adapted), str(task / "test"), flag, f"--out={tmp_path / flag}.csv"]) == 0
+        with Path(f"{tmp_path / flag}.csv").open(encoding="utf-8-sig") as file:
+            return np.array([row[2:] for row in csv.reader(file)][1:], float)
+
+    assert 1e-5 < np.abs(values(flag) - values("--device=cpu")).mean() < 0.01
 
 
 def test_it_is_an_ordinary_run(adapted, task, tmp_path):

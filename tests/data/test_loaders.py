@@ -5,6 +5,7 @@ import shutil
 import signal
 import subprocess
 import sys
+import threading
 import time
 from contextlib import closing
 from dataclasses import replace
@@ -203,6 +204,19 @@ def test_reduced_decoding_gives_nearly_the_whole_images_pixels(large_photos, mon
     ours, exact = batch.views["one"], whole.views["one"]
     error, of_a_shift = ((other - exact).abs().mean(dim=(1, 2, 3)) for other in (ours, exact.roll(1, 3)))
     assert error.min() > 0 and (error < of_a_shift).all()
+
+
+def test_large_photos_are_decoded_in_threads_to_the_same_pixels(large_photos, monkeypatch):
+    (alone,), threads, decode = steps_of(large_photos, 1, 4), set(), type(large_photos).image
+
+    def watched(*arguments, **options):
+        threads.add(threading.current_thread())
+        return decode(*arguments, **options)
+
+    monkeypatch.setattr(type(large_photos), "image", watched)
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 2)
+    assert_identical(steps_of(large_photos, 1, 4, workers=None)[0], alone)
+    assert len(threads) == 2
 
 
 def test_dali_decodes_large_batches_in_parts(photos, monkeypatch):

@@ -50,6 +50,13 @@ def add_model_commands(commands: Any) -> None:
         help="after an audit: add `label_set`, classes that hold the true one so often",
     )
 
+    predict.add_argument(
+        "--precision",
+        choices=("auto", "fp32", "bf16"),
+        default="auto",
+        help="bf16 is faster, and rounds more; auto takes it for a frozen backbone on a GPU",
+    )
+
     prototypes = add("prototypes", _prototypes, "list the images that show each concept most strongly, as JSON")
     prototypes.add_argument("data", nargs="+", help=DATA)
     prototypes.add_argument("--count", type=int, default=5, help="images per concept (default: 5)")
@@ -94,7 +101,7 @@ def _predict(arguments: argparse.Namespace) -> int:
 
     from trainer.prediction.table import write_predictions
 
-    asked = arguments.unfamiliar, arguments.max_error, arguments.coverage
+    asked = arguments.unfamiliar, arguments.max_error, arguments.coverage, arguments.precision
     return 1 if write_predictions(model, arguments.images, arguments.out, *asked) else 0
 
 

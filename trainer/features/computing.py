@@ -108,7 +108,7 @@ def compute_features(
         for extractor in extractors:
             stack.callback(extractor.backbone.train, extractor.backbone.training)
             extractor.backbone.eval()
-        pooled = Compiler().pooled if compiles(extractors, len(images), how) else lambda net, x: net.pooled(x)
+        pooled = pooling([(one.backbone, one.side) for one in extractors], len(images), how)
         writes: deque[Future[None]] = deque()
         done, written, parts = 0, 0, []
         for batch in batches:
@@ -131,8 +131,16 @@ def compute_features(
     return time.perf_counter() - began
 
 
-def compiles(extractors: Sequence[Extractor], count: int, how: FeaturePass) -> bool:
+def pooling(
+    backbones: Sequence[tuple[Backbone, int]], count: int, how: FeaturePass
+) -> Callable[[Backbone, Tensor], Tensor]:
+    """`Backbone.pooled`, compiled if `count` images repay that. Each backbone comes with its images' side."""
+    return Compiler().pooled if compiles(backbones, count, how) else lambda backbone, pixels: backbone.pooled(pixels)
+
+
+def compiles(backbones: Sequence[tuple[Backbone, int]], count: int, how: FeaturePass) -> bool:
     if how.device.type != "cuda" or how.compile != "auto":
         return how.compile is True
-    each = sum(forward_operations(one.backbone, one.side) for one in extractors) / len(extractors)
-    return count * each >= OPERATIONS_THAT_REPAY_COMPILING
+    return (
+        count * sum(forward_operations(*one) for one in backbones) / len(backbones) >= OPERATIONS_THAT_REPAY_COMPILING
+    )

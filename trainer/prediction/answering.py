@@ -3,7 +3,7 @@
 import functools
 import logging
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -18,7 +18,7 @@ from data_shards.loose import find_pictures
 from data_shards.progress import progress
 from trainer.errors import import_extra
 from trainer.evaluation.looks import with_features
-from trainer.features.computing import BATCH
+from trainer.features.computing import BATCH, TYPES, FeaturePass, pooling
 from trainer.models.classifier import Prediction
 from trainer.prediction.answers import Answer, Answered, Picture, Pictures, answers_frame
 from trainer.prediction.opened import OpenedModel
@@ -68,8 +68,11 @@ class Answering(OpenedModel):
         size = BATCH.get(self.device.type, BATCH["cpu"])
         return [pictures[start : start + size] for start in range(0, len(pictures), size)]
 
-    def answer_batches(self, batches: Sequence[Sequence[Picture]], unfamiliar: bool = False) -> Iterator[Answered]:
+    def answer_batches(
+        self, batches: Sequence[Sequence[Picture]], unfamiliar: bool = False, precision: str = "fp32"
+    ) -> Iterator[Answered]:
         """Every answer for a loose image comes from here. Images are decoded while the model works."""
+        forward = self._forward(precision, sum(map(len, batches)))
         for pictures, decoded in zip(batches, self._decoded(batches), strict=True):
             read = [(one, own) for one, own in zip(pictures, decoded, strict=True) if isinstance(own, Tensor)]
             answers: list[Answer] = []
@@ -77,11 +80,27 @@ class Answering(OpenedModel):
             logits = features = torch.empty(0, 0)
             if read:
                 with torch.no_grad():
-                    prediction, _, unit = with_features(self.model, torch.cat([own for _, own in read]).to(self.device))
+                    prediction, _, unit = forward(torch.cat([own for _, own in read]).to(self.device))
                     scores = self._unfamiliarity(prediction, unit) if unfamiliar else []
                 answers, logits, features = self.answers(prediction), prediction.logits.float().cpu(), unit.cpu()
             errors = [error for error in decoded if isinstance(error, DataError)]
             yield Answered([picture for picture, _ in read], answers, scores, errors, logits, features)
+
+    def _forward(self, precision: str, count: int) -> Callable[[Tensor], tuple[Prediction, Tensor, Tensor]]:
+        """For a pass over `count` images. A frozen backbone runs as in the feature pass, and its head in float32."""
+        how, backbone = FeaturePass(self.device, precision), self.model.first_backbone()
+        is_frozen, dtype = self.description.stored_features, TYPES[how.arithmetic]
+        pooled = pooling([(backbone, self.view.size)], count, how) if is_frozen else None
+
+        def forward(pixels: Tensor) -> tuple[Prediction, Tensor, Tensor]:
+            with torch.autocast(self.device.type, dtype, enabled=dtype is not None):
+                if pooled is None:
+                    prediction, features, unit = with_features(self.model, pixels)
+                    return Prediction(*(part.float() for part in prediction)), features, unit.float()
+                stored = pooled(backbone, pixels).float()
+            return with_features(self.model, stored)
+
+        return forward
 
     def predict_with_unfamiliar(self, pixels: Tensor) -> tuple[Prediction, list[float]]:
         prediction, _, unit = with_features(self.model, pixels)

@@ -34,6 +34,7 @@ def write_predictions(
     unfamiliar: bool = False,
     max_error: float | None = None,
     coverage: float | None = None,
+    precision: str = "auto",
 ) -> int:
     """Returns how many images could not be read; each is reported and has no row.
 
@@ -44,7 +45,10 @@ def write_predictions(
     check_is_no_input(out, [*paths, *(file for file in files if isinstance(file, Path))])
     check_output(out, _HEADER_START)
     batches = predictor.in_batches(files)
-    own = (_part(batch, guarantees) for batch in predictor.answer_batches(batches[rank::ranks], unfamiliar))
+    # Such a head was trained on half-precision features. An audit's guarantees rest on float32's answers.
+    is_quick = predictor.device.type == "cuda" and predictor.description.stored_features and not guarantees.columns
+    precision = "fp32" if precision == "auto" and not is_quick else precision
+    own = (_part(batch, guarantees) for batch in predictor.answer_batches(batches[rank::ranks], unfamiliar, precision))
     with _meeting(ranks, [predictor.description.weights_sha256, list(map(str, files))]):
         parts = _from_all_ranks(own, ranks, len(batches))
         if rank == 0:
