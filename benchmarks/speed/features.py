@@ -32,7 +32,7 @@ from data_shards.processes import TASKS_AHEAD
 from trainer.config import Network
 from trainer.distributed.allocator import keep_freed_memory
 from trainer.distributed.threads import share_cores
-from trainer.features.computing import BATCH, TYPES, Extractor, FeaturePass, compiles, compute_features
+from trainer.features.computing import BATCH, TYPES, Extractor, FeaturePass, compiles, compute_features, pooling
 from trainer.features.store import FeatureStore
 from trainer.models.backbones import Backbone, build_backbone
 from trainer.models.compiling import Compiler, expected_rate
@@ -104,8 +104,9 @@ def measure(name: str, photos: list[str], device: torch.device) -> list[dict[str
             is_compiled, compiler = compiles([(backbone, VIEW.size)], _SET_SIZE, how), Compiler()
             pixels = torch.rand(batch, VIEW.size, VIEW.size, 3, device=device).permute(0, 3, 1, 2)
 
-            def bare_rate(compiled: bool) -> float:
+            def bare_rate(compiled: bool, as_ours: bool = False) -> float:
                 work = functools.partial(compiler.pooled, plain) if compiled else plain.pooled
+                work = functools.partial(pooling([(plain, VIEW.size)], 0, how), plain) if as_ours else work
                 with torch.no_grad(), torch.autocast(device.type, dtype, enabled=dtype is not None):
                     work(pixels)
                     return batch / seconds(lambda: work(pixels), device, 16 if on_gpu else 4)
@@ -119,13 +120,16 @@ def measure(name: str, photos: list[str], device: torch.device) -> list[dict[str
                     turn = default_workers(device) if on_gpu and loader == "workers" else 4
                     skipped, timed = (turn - 1, turn) if is_large else (TASKS_AHEAD * turn - 1, 112)
                     run = extractor, many, FeaturePass(device, loader=loader), *((skipped, timed) if on_gpu else (1, 4))
-                    pairs = [(steady_rate(*run), bare_rate(is_compiled)) for _ in range(1 if on_gpu else 5)]
-                    ours, bare = map(statistics.median, zip(*pairs, strict=True))
+                    rounds = [
+                        (steady_rate(*run), bare_rate(is_compiled), bare_rate(False, as_ours=not on_gpu))
+                        for _ in range(1 if on_gpu else 7)
+                    ]
+                    ours, bare, eager = map(statistics.median, zip(*rounds, strict=True))
                     row = {"backbone": name, "photos": kind, "loader": loader, "is_default": loader == loaders[kind]}
                     row |= {"precision": how.arithmetic, "compiled": is_compiled, "images_per_second": ours}
                     row |= {"bare_images_per_second": bare}
-                    row |= {"share_of_bare": statistics.median(own / floor for own, floor in pairs)}
-                    row |= {"eager_bare_images_per_second": bare_rate(False)} if is_compiled else {}
+                    row |= {"share_of_bare": statistics.median(own / floor for own, floor, _ in rounds)}
+                    row |= {"eager_bare_images_per_second" if on_gpu else "bare_with_our_products_per_second": eager}
                     rows.append(row | {"hardware": hardware(device), "torch": torch.__version__})
     return rows
 

@@ -99,8 +99,10 @@ def _predict(arguments: argparse.Namespace) -> int:
         share_cores(None, device := choose_device())
     model = load(arguments, device and str(device))
 
+    from trainer.distributed.allocator import keep_freed_memory
     from trainer.prediction.table import write_predictions
 
+    keep_freed_memory()
     asked = arguments.unfamiliar, arguments.max_error, arguments.coverage, arguments.precision
     return 1 if write_predictions(model, arguments.images, arguments.out, *asked) else 0
 

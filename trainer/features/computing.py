@@ -17,6 +17,7 @@ from trainer.errors import TrainingError
 from trainer.features.store import FeatureStore, image_keys
 from trainer.models.backbones import Backbone
 from trainer.models.compiling import Compiler, forward_operations
+from trainer.models.cpu_products import quick_products
 
 TYPES = {"fp32": None, "bf16": torch.bfloat16, "fp16": torch.float16}
 # Images a rank. A CPU is quickest on batches that stay in its cache.
@@ -135,7 +136,12 @@ def pooling(
     backbones: Sequence[tuple[Backbone, int]], count: int, how: FeaturePass
 ) -> Callable[[Backbone, Tensor], Tensor]:
     """`Backbone.pooled`, compiled if `count` images repay that. Each backbone comes with its images' side."""
-    return Compiler().pooled if compiles(backbones, count, how) else lambda backbone, pixels: backbone.pooled(pixels)
+
+    def eagerly(backbone: Backbone, pixels: Tensor) -> Tensor:
+        with quick_products(how.device):
+            return backbone.pooled(pixels)
+
+    return Compiler().pooled if compiles(backbones, count, how) else eagerly
 
 
 def compiles(backbones: Sequence[tuple[Backbone, int]], count: int, how: FeaturePass) -> bool:

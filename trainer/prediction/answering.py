@@ -20,6 +20,7 @@ from trainer.errors import import_extra
 from trainer.evaluation.looks import with_features
 from trainer.features.computing import BATCH, TYPES, FeaturePass, pooling
 from trainer.models.classifier import Prediction
+from trainer.models.cpu_products import quick_products
 from trainer.prediction.answers import Answer, Answered, Picture, Pictures, answers_frame
 from trainer.prediction.opened import OpenedModel
 from trainer.storage.extras import FAMILIAR, read_extra
@@ -95,7 +96,8 @@ class Answering(OpenedModel):
         def forward(pixels: Tensor) -> tuple[Prediction, Tensor, Tensor]:
             with torch.autocast(self.device.type, dtype, enabled=dtype is not None):
                 if pooled is None:
-                    prediction, features, unit = with_features(self.model, pixels)
+                    with quick_products(self.device):
+                        prediction, features, unit = with_features(self.model, pixels)
                     return Prediction(*(part.float() for part in prediction)), features, unit.float()
                 stored = pooled(backbone, pixels).float()
             return with_features(self.model, stored)
