@@ -40,7 +40,7 @@ class Constants:
     least_distance: float = 0.05
     """Under this the classes have not moved, and the source's labels know best."""
     few_images: int = 50
-    """A target of this size has half the say, and the probe the rest."""
+    """A target of this size has half the say, and the teachers the rest."""
     rounds: int = 3
 
 
@@ -137,9 +137,9 @@ class Block:
         elif distance < self.constants.least_distance:
             found = plain
         else:
-            found = torch.lerp(
-                plain, self._with_estimated_shares(), self.size / (self.size + self.constants.few_images)
-            )
+            found = self._with_estimated_shares()
+            taught = self._clamped(self._prior(self._shift(found)).softmax(1))
+            found = torch.lerp(taught, found, self.size / (self.size + self.constants.few_images))
         return Labelling(found[: self.size], self._shift(found), distance)
 
     def _with_estimated_shares(self) -> Tensor:
