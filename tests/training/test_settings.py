@@ -125,6 +125,7 @@ def test_flags_override_a_file_as_windows_saves_it(tmp_path):
         ("--stpes 3", "Did you mean steps?"),
         ("--data.sorce x", "Did you mean data.source?"),
         ("--dta.source x", "Did you mean data.source?"),
+        ("--adapt.strategy auto", "no setting adapt.strategy.\n"),
         ("--lr 0.1", "Did you mean optim.lr?"),
         ("--concept_uda.lamda_d 1", "Did you mean concept_uda.lambda_d?"),
         ("--views.train.rotat 1", "Did you mean views.train.rotate?"),

@@ -6,6 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from trainer.models.cpu_products import quick_products
+
 _TILE = 1024
 _ONE_SIDED = 0.3  # the weight of an edge that only one of its ends has chosen
 
@@ -18,7 +20,8 @@ class NeighbourGraph:
         unit, own = F.normalize(features - features.mean(0), dim=1), torch.arange(rows, device=features.device)
         nearest = []
         for start in range(0, rows, _TILE):
-            cosines = unit[start : start + _TILE] @ unit.T
+            with quick_products(unit.device):
+                cosines = F.linear(unit[start : start + _TILE], unit)
             cosines.diagonal(start).fill_(-torch.inf)
             nearest.append(cosines.topk(self.count, dim=1).indices)
         starts, ends = own.repeat_interleave(self.count), torch.cat(nearest).flatten()

@@ -1,4 +1,4 @@
-"""Sends a frozen transformer's matrix products to oneDNN on AMD's CPUs, where torch's default, MKL, forgoes AVX-512."""
+"""Sends large matrix products to oneDNN on AMD's CPUs, where torch's default, MKL, forgoes AVX-512."""
 
 import contextlib
 from collections.abc import Callable
@@ -30,7 +30,7 @@ class OneDnnProducts(TorchFunctionMode):
 
 
 def _linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    if input.dtype != torch.float32 or input.ndim < 3 or torch.is_autocast_enabled("cpu"):  # bfloat16 is oneDNN's
+    if input.dtype != torch.float32 or torch.is_autocast_enabled("cpu"):  # bfloat16 is oneDNN's
         return F.linear(input, weight, bias)
     return torch.ops.mkldnn._linear_pointwise(input, weight, bias, "none", [], "")
 

@@ -1,5 +1,6 @@
 """Turns settings, as text or as values, into a checked `Config`, and names each mistake."""
 
+import difflib
 import os
 import reprlib
 import typing
@@ -126,7 +127,9 @@ def unknown_key(key: str, method: str | None = None) -> InputError:
     known = [*all_fields(method), "config", "task"]
     # A right name in the wrong group, such as `lr` for `optim.lr`, is the likeliest slip.
     moved = [name for name in known if name.rpartition(".")[2] == key.rpartition(".")[2]]
-    hint = f" Did you mean {moved[0]}?" if len(moved) == 1 else nearest(key, known)
+    # A shared group alone would make any two of its settings look alike.
+    alike = [name for name in known if difflib.get_close_matches(key.rpartition(".")[2], [name.rpartition(".")[2]])]
+    hint = f" Did you mean {moved[0]}?" if len(moved) == 1 else nearest(key, alike if "." in key else known)
     return InputError(f"There is no setting {key[:100]}.{hint or (f' Did you mean {moved[0]}?' if moved else '')}")
 
 
