@@ -3,8 +3,7 @@
 import mmap
 import os
 import sys
-from collections.abc import Callable, Generator, Iterable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Generator, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import replace
 from functools import partial
@@ -70,8 +69,8 @@ def load_views(
     count = TASKS_AHEAD * workers + 1
     with ExitStack() as stack:
         if takes_turns:
-            slots, threads = _Slots(schedule, count), stack.enter_context(ThreadPoolExecutor(torch.get_num_threads()))
-            filled = map_in_order(partial(slots.fill, each=threads.map), schedule.numbers(), 0)
+            slots = _Slots(schedule, count)
+            filled = map_in_order(partial(slots.fill, threads=torch.get_num_threads()), schedule.numbers(), 0)
         elif not workers or not _needs_server(device):
             slots = _Slots(schedule, count)
             filled = map_in_order(slots.fill, schedule.numbers(), workers, lambda: torch.set_num_threads(1))
@@ -111,19 +110,19 @@ class _Slots:
         memory = torch.frombuffer(mmap.mmap(-1 if descriptor is None else descriptor, sum(sizes)), dtype=torch.uint8)
         self.crops = {key: part.view(shapes[key]) for key, part in zip(shapes, memory.split(sizes), strict=True)}
 
-    def fill(self, number: int, each: Callable[..., Iterable[None]] = map) -> Filled:
+    def fill(self, number: int, threads: int = 0) -> Filled:
+        """`threads` only decode, since each that called torch would start threads of its own."""
         plans, slot = self._schedule.plans(number), number % self._count
         for name, plan in plans.items():
-            if plan.views:
-                least = least_size(self._schedule.streams[name].views.values())
-                list(each(partial(self._fill_row, slot, name, plan, least), range(len(plan.rows))))
+            if not plan.views:
+                continue
+            stream, rows = self._schedule.streams[name], plan.rows.tolist()
+            decode = partial(stream.images.image, least_size=least_size(stream.views.values()))
+            for i, image in enumerate(map_in_threads(decode, iter(rows), threads) if threads else map(decode, rows)):
+                pixels, size = pixels_of(image), stream.images.sizes[rows[i]]
+                for key, view in plan.views.items():
+                    self.crops[name, key][slot, i] = crop_reduced(pixels, size, view.boxes[i], view.view)
         return slot, plans
-
-    def _fill_row(self, slot: int, name: str, plan: BatchPlan, least: tuple[int, int], place: int) -> None:
-        images, row = self._schedule.streams[name].images, int(plan.rows[place])
-        pixels = pixels_of(images.image(row, least_size=least))
-        for key, view in plan.views.items():
-            self.crops[name, key][slot, place] = crop_reduced(pixels, images.sizes[row], view.boxes[place], view.view)
 
 
 def _has_large_photos(schedule: Schedule) -> bool:

@@ -16,7 +16,7 @@ def test_a_linear_layer_of_any_layout(sizes, has_bias, is_transposed):
     torch.manual_seed(0)
     rows, weight = torch.randn(sizes[:3]), torch.randn(sizes[2:]).T
     rows = rows.transpose(0, 1) if is_transposed else rows
-    given = [rows, weight, torch.randn(sizes[3])][: 2 + has_bias]
+    given = [rows, weight, torch.randn(2 * sizes[3])[::2]][: 2 + has_bias]
     with OneDnnProducts():
         ours = F.linear(*given)
     torch.testing.assert_close(ours, F.linear(*(own.double() for own in given)).float())

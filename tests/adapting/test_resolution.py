@@ -6,7 +6,7 @@ import torch
 from PIL import Image
 
 import trainer
-from data_shards import ImageSet, open_images
+from data_shards import ImageSet, View, open_images
 from tests.support import NO_NAMES, run
 from trainer.adaptation import target_labels
 from trainer.adaptation.resolution import Resolution
@@ -27,8 +27,14 @@ def patches(folder, side, count=12):
 
 def test_only_detail_that_the_backbone_would_see_counts(tmp_path):
     small, middling, large = (patches(tmp_path / str(side), side, 1) for side in (16, 20, 32))
-    assert Resolution.shared_by(small, large, 224) == Resolution.shared_by(large, small, 24) == Resolution(16)
-    assert Resolution.shared_by(small, large, 20) is Resolution.shared_by(small, middling, 224) is None
+    assert (
+        Resolution.shared_by(small, large, View()).pixels == Resolution.shared_by(large, small, View(24)).pixels == 16
+    )
+    assert Resolution.shared_by(small, large, View(20)) is Resolution.shared_by(small, middling, View()) is None
+    assert Resolution.shared_by(small, large, View(crop_fraction=0.5)).pixels == 8
+    (tmp_path / "strips").mkdir()
+    Image.new("RGB", (32, 2)).save(tmp_path / "strips/0.png")
+    assert Resolution.shared_by(open_images(tmp_path / "strips"), large, View(squash=True)) is None
 
 
 def test_in_a_mixed_set_only_the_finer_images_are_shrunk(tmp_path):
@@ -37,7 +43,7 @@ def test_in_a_mixed_set_only_the_finer_images_are_shrunk(tmp_path):
     def sides(some):
         return torch.tensor(some.sizes[:, :1]).float()
 
-    features = Resolution(16).features(images, sides, lambda _, pixels: lambda some: -sides(some) - pixels)
+    features = Resolution(16, View()).features(images, sides, lambda _, pixels: lambda some: -sides(some) - pixels)
     assert features(images).flatten().tolist() == [-48, 16, -48, 16]
 
 

@@ -215,7 +215,8 @@ def test_large_photos_are_decoded_in_threads_to_the_same_pixels(large_photos, mo
 
     monkeypatch.setattr(type(large_photos), "image", watched)
     monkeypatch.setattr(torch, "get_num_threads", lambda: 2)
-    assert_identical(steps_of(large_photos, 1, 4, workers=None)[0], alone)
+    with torch.inference_mode():  # which other threads do not share
+        assert_identical(steps_of(large_photos, 1, 4, workers=None)[0], alone)
     assert len(threads) == 2
 
 

@@ -1,5 +1,6 @@
 """Shows both domains at the resolution of the coarser one, since detail that only one has is a shift of its own."""
 
+import math
 from collections.abc import Callable
 from typing import NamedTuple, Self
 
@@ -7,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from data_shards import ImageSet
+from data_shards import ImageSet, View
 from trainer.adaptation.labelled import Features
 
 _FINER = 1.5
@@ -16,16 +17,17 @@ _FINER = 1.5
 
 class Resolution(NamedTuple):
     pixels: int
-    """Along the shorter side of the coarser domain's median image."""
+    """Along the side of the view of the coarser domain's median image."""
+    view: View
 
     @classmethod
-    def shared_by(cls, source: ImageSet, target: ImageSet, image_size: int) -> Self | None:
-        """None if a backbone that takes `image_size` pixels sees about as much detail in both."""
-        coarser, finer = sorted(min(image_size, int(np.median(own.sizes.min(1)))) for own in (source, target))
-        return cls(coarser) if finer >= _FINER * coarser else None
+    def shared_by(cls, source: ImageSet, target: ImageSet, view: View) -> Self | None:
+        """None if this view shows about as much detail in both."""
+        coarser, finer = sorted(min(view.size, math.ceil(np.median(_sides(own, view)))) for own in (source, target))
+        return cls(coarser, view) if finer >= _FINER * coarser else None
 
     def is_finer(self, images: ImageSet) -> np.ndarray:
-        return images.sizes.min(1) >= _FINER * self.pixels
+        return _sides(images, self.view) >= _FINER * self.pixels
 
     def features(
         self, images: ImageSet, as_they_are: Features, shrunk: Callable[[ImageSet, int], Features]
@@ -42,3 +44,8 @@ class Resolution(NamedTuple):
             return rows
 
         return of
+
+
+def _sides(images: ImageSet, view: View) -> np.ndarray:
+    """How many of each image's pixels lie along its view's side. A squashed one counts by the side that has more."""
+    return (images.sizes.max(1) if view.squash else images.sizes.min(1)) * view.crop_fraction

@@ -24,6 +24,7 @@ TYPES = {"fp32": None, "bf16": torch.bfloat16, "fp16": torch.float16}
 BATCH = {"cpu": 8, "cuda": 256}
 _BATCHES_IN_A_CHUNK = 32
 _CHUNKS_UNDER_WAY = 2
+_FEWEST_TO_COMPILE = 2000
 OPERATIONS_THAT_REPAY_COMPILING = 1e16
 """A minute and a half of an H100's eager passes."""
 
@@ -147,6 +148,8 @@ def pooling(
 def compiles(backbones: Sequence[tuple[Backbone, int]], count: int, how: FeaturePass) -> bool:
     if how.device.type != "cuda" or how.compile != "auto":
         return how.compile is True
+    if count < _FEWEST_TO_COMPILE:  # counting the operations takes a pass of its own
+        return False
     return (
         count * sum(forward_operations(*one) for one in backbones) / len(backbones) >= OPERATIONS_THAT_REPAY_COMPILING
     )

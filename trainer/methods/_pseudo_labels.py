@@ -89,7 +89,7 @@ class Labeller:
         return lambda some: teacher.hints(features(some)), teacher.facts()
 
     def _shared_resolution(self) -> Resolution | None:
-        return Resolution.shared_by(self.images["source"], self.images["target"], self.given.view.size)
+        return Resolution.shared_by(self.images["source"], self.images["target"], self.given.view)
 
     def _label_at(self, resolution: Resolution, teachers: list[Teacher], shares: Tensor | None) -> TargetLabels:
         def shrunk(images: ImageSet, pixels: int) -> Features:

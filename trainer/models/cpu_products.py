@@ -30,8 +30,10 @@ class OneDnnProducts(TorchFunctionMode):
 
 
 def _linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    if input.dtype != torch.float32 or torch.is_autocast_enabled("cpu"):  # bfloat16 is oneDNN's
+    is_float32 = input.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")  # bfloat16 is oneDNN's already
+    if not is_float32 or weight.ndim != 2 or not weight.numel():
         return F.linear(input, weight, bias)
+    bias = None if bias is None else bias.expand(len(weight)).contiguous()
     return torch.ops.mkldnn._linear_pointwise(input, weight, bias, "none", [], "")
 
 
@@ -42,4 +44,5 @@ def _attention(
     is_plain = not any(isinstance(own, Tensor) or own for own in (*more, *rest.values()))
     if query.dtype != torch.bfloat16 or not is_plain or key.shape[-2] > _MOST_TOKENS:
         return F.scaled_dot_product_attention(query, key, value, *more, scale=scale, **rest)
+    key = key - key.mean(-2, keepdim=True)  # the same weights from smaller scores, which round less
     return ((query * (scale or query.shape[-1] ** -0.5)) @ key.mT).softmax(-1) @ value

@@ -15,6 +15,7 @@ import torch.distributed as dist
 from data_shards.loose import find_each_once
 from data_shards.progress import progress
 from trainer.errors import InputError
+from trainer.features.computing import fastest_precision
 from trainer.plumbing.files import as_text, json_digest
 from trainer.prediction.guarantees import Guarantees, Tally
 from trainer.prediction.model import Answered, StoredModel
@@ -45,9 +46,7 @@ def write_predictions(
     check_is_no_input(out, [*paths, *(file for file in files if isinstance(file, Path))])
     check_output(out, _HEADER_START)
     batches = predictor.in_batches(files)
-    # Such a head was trained on half-precision features. An audit's guarantees rest on float32's answers.
-    is_quick = predictor.device.type == "cuda" and predictor.description.stored_features and not guarantees.columns
-    precision = "fp32" if precision == "auto" and not is_quick else precision
+    precision = _arithmetic(predictor, precision, bool(guarantees.columns))
     own = (_part(batch, guarantees) for batch in predictor.answer_batches(batches[rank::ranks], unfamiliar, precision))
     with _meeting(ranks, [predictor.description.weights_sha256, list(map(str, files))]):
         parts = _from_all_ranks(own, ranks, len(batches))
@@ -56,6 +55,15 @@ def write_predictions(
         for _ in parts:
             pass
     return 0
+
+
+def _arithmetic(predictor: StoredModel, asked: str, is_guaranteed: bool) -> str:
+    if asked == "bf16" and is_guaranteed:
+        raise InputError("An audit's guarantees rest on the answers in float32. Leave --precision bf16 out.")
+    if asked != "auto":
+        return asked
+    is_quick = predictor.device.type == "cuda" and fastest_precision(predictor.device) == "bf16"
+    return "bf16" if is_quick and predictor.description.stored_features and not is_guaranteed else "fp32"
 
 
 def _write(
