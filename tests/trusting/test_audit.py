@@ -55,6 +55,7 @@ def test_predict_abstains_and_tells_another_kind_of_image(run_dir, new_images, t
     audit(run_dir, new_images / "first", 200)
     out, later = tmp_path / "out.csv", new_images / "later"
     capsys.readouterr()
+    assert command("predict", run_dir, later, "--max-error=0.05", "--precision=bf16", "--out", out) == 2
     assert command("predict", run_dir, later, "--max-error=0.05", "--coverage=0.98", "--out", out) == 0
     rows, said = read(out), capsys.readouterr().err
     wrong = [row["label"] != truth(row) for row in rows if row["accepted"] == "1"]

@@ -110,7 +110,8 @@ def trust_in(scores: Tensor, labels: Tensor) -> float:
 class Labelling(NamedTuple):
     probabilities: Tensor
     shift: Tensor
-    """How far the block lies from the source, at its own class shares."""
+    """How far the block lies from the source, at its own class shares. A few rows' mistakes pass for a shift, so
+    theirs is taken only in part."""
     distance: float
     """How far the classes have moved, squared, in units of their own spread."""
 
@@ -131,7 +132,7 @@ class Block:
     def label(self, shares: Tensor | None = None) -> Labelling:
         """With `shares`, the classes keep to those. Otherwise theirs are estimated."""
         plain = self._clamped(self._prior(self.source.shift).softmax(1))
-        distance = self._distance(plain)
+        distance, say = self._distance(plain), self.size / (self.size + self.constants.few_images)
         if shares is not None:
             found = self.solve(shares)
         elif distance < self.constants.least_distance:
@@ -139,8 +140,8 @@ class Block:
         else:
             found = self._with_estimated_shares()
             taught = self._clamped(self._prior(self._shift(found)).softmax(1))
-            found = torch.lerp(taught, found, self.size / (self.size + self.constants.few_images))
-        return Labelling(found[: self.size], self._shift(found), distance)
+            found = torch.lerp(taught, found, say)
+        return Labelling(found[: self.size], torch.lerp(self.source.shift, self._shift(found), say), distance)
 
     def _with_estimated_shares(self) -> Tensor:
         """Other shares and a shift can explain the same change of the mean, so the objective has several minima.
