@@ -22,7 +22,7 @@ class Task(NamedTuple):
     source: str
     target: str
     tuned_on: bool
-    """Whether its scores were in view while the defaults were chosen."""
+    """Whether its scores were in view while the method was designed. docs/results.md says when the others' were."""
 
     @property
     def name(self) -> str:

@@ -9,7 +9,7 @@ from scipy.stats import rankdata
 from torch import Tensor
 
 from trainer.adaptation.dictionary import PER_CLASS, find_atoms, standardised, strengths
-from trainer.adaptation.labelling import Block, Constants, Source
+from trainer.adaptation.labelling import Constants, Source
 from trainer.adaptation.space import Space
 from trainer.adaptation.statistics import class_means, mean_class_accuracy, ridge_answers
 
@@ -86,7 +86,7 @@ def directions_of(features: Tensor, concepts: Tensor, controls: Tensor) -> Tenso
 def misleading_directions(
     features: Tensor, widths: Sequence[int], concepts: Tensor, labels: Tensor, answers: Tensor, subject: Tensor
 ) -> Tensor:
-    """The concepts' `directions_of`, if the target's labels come clearly nearer to the `subject` without. Else none.
+    """The concepts' `directions_of`, if a probe's answers come clearly nearer to the `subject` without. Else none.
 
     They must come nearer than with them, and than the model's own `answers` are. The rows with `labels` come first.
     """
@@ -97,8 +97,9 @@ def misleading_directions(
     def agreement(rows: Tensor) -> float:
         source, target = F.normalize(rows, dim=1).tensor_split([len(labels)])
         (space := Space(source, labels, widths)).meet(source, target)
-        block = Block(Source(space.of_source(source), labels, classes, Constants()), space.of_target(target))
-        return _agreement(block.label().probabilities.argmax(1), subject)
+        probe, target = Source(space.of_source(source), labels, classes, Constants()), space.of_target(target)
+        # Not the whole labelling, whose self-training turns small changes of the features into large ones.
+        return _agreement(probe.logits(target - target.mean(0) + probe.means.mean(0)).argmax(1), subject)
 
     least = agreement(features - features @ directions.T @ directions) - _CLEAR_GAIN
     return directions if _agreement(answers, subject) <= least and agreement(features) <= least else directions[:0]
