@@ -36,7 +36,7 @@ class Constants:
     drift: float = 0.125
     """How far the shares may leave the expected ones, as a part of the most that they could, for those to stand."""
     cut: float = 0.08
-    """By how much holding the expected shares may lower the neighbours' agreement."""
+    """Labels that lower the neighbours' agreement by more than this cut through clusters."""
     least_distance: float = 0.05
     """Under this the classes have not moved, and the source's labels know best."""
     few_images: int = 50
@@ -147,7 +147,8 @@ class Block:
         """Other shares and a shift can explain the same change of the mean, so the objective has several minima.
 
         The expected shares are a start that finds the shift. It stands if the shares stay when they are let go, the
-        mean does not speak against them, and holding them cuts through no clusters. Otherwise they are free throughout.
+        mean does not speak against them, and holding them cuts through no clusters. Otherwise they are free throughout,
+        unless that cuts through clusters.
         """
         classes, constants, expected = self.source.classes, self.constants, self.source.expected_shares
         held, free = self.solve(expected), self._refined(self.solve(None))
@@ -155,10 +156,11 @@ class Block:
         estimates = torch.stack([self._shares(released), self._likely_shares(firmness=1)])
         divergence = float(torch.xlogy(estimates, estimates / expected).sum(1).max())
         drift = max(0, divergence - (classes - 1) / 2 / self.size) / math.log(classes)  # less what chance gives
-        cut = self.graph.agreement(free.argmax(1)) - self.graph.agreement(held.argmax(1))
-        if drift < constants.drift and cut < constants.cut:
+        of_held, of_released, of_free = (self.graph.agreement(found.argmax(1)) for found in (held, released, free))
+        if drift < constants.drift and of_free - of_held < constants.cut:
             return torch.lerp(released, held, (1 - drift / constants.drift) ** 2)
-        return self.solve(_shares(self.source.counts).to(free)) if self._is_overturned(free) else free
+        found = free if of_released - of_free < constants.cut else released
+        return self.solve(_shares(self.source.counts).to(found)) if self._is_overturned(found) else found
 
     def _is_overturned(self, found: Tensor) -> bool:
         """Of two classes, the source's clearly rarer one has become the commoner, under a shift beyond their spread.
