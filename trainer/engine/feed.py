@@ -115,7 +115,7 @@ class Feed:
 
     def shrunk(self, backbone: Backbone, images: ImageSet, pixels: int) -> Callable[[ImageSet], Tensor]:
         """See `Given.shrunk`. All ranks call it."""
-        view = EnlargedView(**dataclasses.asdict(self.eval_view) | {"size": pixels}, enlarged=self.size)
+        view = EnlargedView(**dataclasses.asdict(self.config.views.eval.at(pixels)), enlarged=self.size)
         how = dataclasses.replace(self._feature_pass(), title=f"backbone at {pixels} pixels")
         return FeatureTable(backbone, view, [images], how).of
 

@@ -37,12 +37,11 @@ def _linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor
     return torch.ops.mkldnn._linear_pointwise(input, weight, bias, "none", [], "")
 
 
-def _attention(
-    query: Tensor, key: Tensor, value: Tensor, *more: Any, scale: float | None = None, **rest: Any
-) -> Tensor:
+def _attention(query: Tensor, key: Tensor, value: Tensor, *more: Any, **options: Any) -> Tensor:
     """The fused kernel multiplies with MKL, and plain bfloat16 products go to oneDNN."""
-    is_plain = not any(isinstance(own, Tensor) or own for own in (*more, *rest.values()))
+    others = (*more, *(own for name, own in options.items() if name != "scale"))
+    is_plain = not any(isinstance(own, Tensor) or own for own in others)
     if query.dtype != torch.bfloat16 or not is_plain or key.shape[-2] > _MOST_TOKENS:
-        return F.scaled_dot_product_attention(query, key, value, *more, scale=scale, **rest)
+        return F.scaled_dot_product_attention(query, key, value, *more, **options)
     key = key - key.mean(-2, keepdim=True)  # the same weights from smaller scores, which round less
-    return ((query * (scale or query.shape[-1] ** -0.5)) @ key.mT).softmax(-1) @ value
+    return ((query * (options.get("scale") or query.shape[-1] ** -0.5)) @ key.mT).softmax(-1) @ value
