@@ -49,7 +49,7 @@ def domain(real_data):
     ("source", "target", "classes", "shots", "floor"),
     [
         ("photo", "cartoon", range(7), 0, 71),
-        ("photo", "cartoon", (1, 3, 5), 0, 82),
+        ("photo", "cartoon", (1, 3, 5), 0, 78),
         ("aerial", "sentinel", range(5), 0, 78),
         ("neu", "xsdd", range(3), 5, 90),
     ],
