@@ -58,7 +58,7 @@ def test_setting_concepts_changes_the_class(model, image):
     assert model.intervene(image, own.concepts).confidence == pytest.approx(own.confidence, abs=1e-5)
     answer = model.intervene(image, {AWKWARD_CONCEPT: True, "straight": 0})
     assert answer.label == AWKWARD_CLASS
-    assert answer.concepts == {AWKWARD_CONCEPT: 1, "straight": 0, "curl": own.concepts["curl"]}
+    assert answer.concepts == {AWKWARD_CONCEPT: 1, "straight": 0, "curl": pytest.approx(own.concepts["curl"], 1e-5)}
 
 
 @pytest.mark.parametrize(
